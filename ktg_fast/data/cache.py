@@ -1,0 +1,62 @@
+"""Pictures are decoded once, in parallel, into a memory-mapped file."""
+
+import io
+import logging
+from collections.abc import Callable, Sequence
+from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
+from typing import BinaryIO
+
+import numpy as np
+from filelock import FileLock
+
+from ..errors import InputError
+from ..files import cache_folder, digest, file_digest, read_record, remove_scratch, replacing, storing, write_record
+from ..hardware import core_count
+from .dataset import Size, Split
+from .pictures import read_picture
+
+log = logging.getLogger(__name__)
+_CHUNK = 256
+
+
+def write_images(file: BinaryIO, read: Callable[[int], np.ndarray], shape: tuple[int, ...], workers: int) -> None:
+    """Write an .npy file a chunk at a time. Plain writes report a full disk; a memory map would crash."""
+    header = io.BytesIO()
+    np.lib.format.write_array_header_1_0(header, {"descr": "|u1", "fortran_order": False, "shape": shape})
+    file.write(header.getvalue())
+    with ThreadPoolExecutor(workers) as pool:
+        for start in range(0, shape[0], _CHUNK):
+            file.writelines(image.tobytes() for image in pool.map(read, range(start, min(start + _CHUNK, shape[0]))))
+
+
+def _stamp(path: Path) -> tuple[int, int, int]:
+    try:
+        status = path.stat()
+    except OSError as error:
+        raise InputError(f"{path}: {error.strerror}") from error
+    return status.st_size, status.st_mtime_ns, status.st_ctime_ns
+
+
+def decoded(paths: Sequence[Path], labels: Sequence[int], size: Size, channels: int, owner: str) -> Split:
+    """The pictures at one size. `owner` names the split, so that its changed files replace its old cache."""
+    stem = cache_folder() / "images" / digest(owner, size, channels)
+    array, record = stem.with_suffix(".npy"), stem.with_suffix(".json")
+    files = digest([(str(path), _stamp(path)) for path in paths])
+    shape = len(paths), *size, channels
+    with storing(array):
+        stem.parent.mkdir(parents=True, exist_ok=True)
+        with FileLock(stem.with_suffix(".lock")):
+            try:
+                known = read_record(record)
+                fresh = known["files"] == files and known["array"] == list(_stamp(array)[:2])
+            except InputError:
+                fresh = False
+            if not fresh:
+                log.info("decoding %s pictures at %d×%d", f"{len(paths):,}", *size)
+                remove_scratch(array)
+                with replacing(array) as scratch, scratch.open("wb") as file:
+                    write_images(file, lambda i: read_picture(paths[i], size, channels), shape, core_count())
+                known = {"files": files, "array": _stamp(array)[:2], "digest": file_digest(array)}
+                write_record(record, known)
+            return Split.whole(np.load(array, mmap_mode="c"), np.array(labels), known["digest"])

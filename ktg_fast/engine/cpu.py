@@ -1,0 +1,75 @@
+"""The CPU's form of streams: a worker thread for each. PyTorch's operators release the GIL."""
+
+import threading
+from collections.abc import Callable, Sequence
+from concurrent.futures import Future, ThreadPoolExecutor
+from typing import Any
+
+import torch
+from torch import nn
+
+from ..seeding import seeded
+from .executor import Event, Seeded, Stream, Work, marked
+
+_SETTING_THREADS = threading.Lock()
+
+
+def _use_threads(count: int) -> None:
+    """Set the calling thread's count of intra-op threads, and leave the default for new threads as it is."""
+    with _SETTING_THREADS:
+        default = torch.get_num_threads()
+        torch.set_num_threads(count)
+        restore = threading.Thread(target=torch.set_num_threads, args=(default,))
+        restore.start()
+        restore.join()
+
+
+class ThreadStream:
+    def __init__(self, threads: int) -> None:
+        self._worker = ThreadPoolExecutor(1, "ktg-stream", _use_threads, (threads,))
+        self._error: BaseException | None = None
+
+    def _guarded(self, work: Callable[..., Any], *args: Any) -> None:
+        if self._error is None:  # as on a GPU, an error ends the stream and shows at its next event
+            try:
+                work(*args)
+            except BaseException as error:
+                self._error = error
+
+    def _report(self) -> None:
+        if self._error is not None:
+            raise self._error
+
+    def run(self, name: str, work: Callable[..., None], *args: Any) -> None:
+        self._worker.submit(self._guarded, marked(name)(work), *args)
+
+    def record(self) -> Future[None]:
+        return self._worker.submit(self._report)
+
+    def wait(self, event: Event) -> None:
+        self._worker.submit(self._guarded, event.result)
+
+    def follow_caller(self) -> None:
+        """The caller's operators have run by the time that they return."""
+
+    def close(self) -> None:
+        self._worker.shutdown()
+
+
+class CpuExecutor:
+    captures = False
+
+    def __init__(self, threads_per_node: int = 1) -> None:
+        self.device, self._threads = torch.device("cpu"), threads_per_node
+
+    def stream(self, for_lane: bool = False) -> Stream:
+        return ThreadStream(1 if for_lane else self._threads)
+
+    def randomness(self) -> Seeded:
+        return seeded  # one global generator, so forward passes that draw from it take turns
+
+    def compile(self, blocks: Sequence[nn.Module]) -> None:
+        """Compiled blocks are no faster than oneDNN's eager kernels here, and take a minute to build."""
+
+    def capture(self, stream: Stream, passes: Sequence[Work], seeded: Seeded) -> list[Work]:
+        return list(passes)

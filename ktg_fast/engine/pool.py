@@ -1,0 +1,99 @@
+"""Slots outlive their trials, so that a new trial builds, compiles and captures nothing."""
+
+import logging
+from collections import Counter, defaultdict
+from collections.abc import Callable, Mapping
+
+import torch
+
+from ..errors import InputError
+from ..graph import Graph, Optimization
+from ..hardware import core_count
+from ..loss.maps import common_size
+from ..models import Network, Traits
+from .cpu import CpuExecutor
+from .cuda import CudaExecutor
+from .executor import Executor
+from .slot import Batches, Slot, SlotSpec
+from .updater import baked_in
+
+log = logging.getLogger(__name__)
+
+
+def executor_for(device: torch.device, nodes_at_once: int | None = None) -> Executor:
+    """On a CPU, the cores are shared among `nodes_at_once`. By default each node gets one thread.
+
+    The thread count decides the order of sums, so a job that runs many graphs must not let it vary.
+    """
+    if device.type == "cuda":
+        return CudaExecutor(device)
+    return CpuExecutor(max(1, core_count() // nodes_at_once) if nodes_at_once else 1)
+
+
+def slot_specs(
+    graph: Graph, models: Mapping[str, tuple[str, object, Traits]], optimization: Mapping[str, Optimization]
+) -> list[SlotSpec]:
+    """A spec for each node. `models` gives each node's model: its name, its identity and its traits."""
+    sizes = {}
+    for name in graph.attending:
+        if (size := models[name][2].map_size) is None:
+            raise InputError(f'node "{name}": has an attention edge but no feature map; name a `layer` that gives one')
+        sizes[name] = size
+    common = common_size(graph, sizes.values()) if sizes else None
+    trained, own_losses = graph.trained, graph.has_own_losses
+    return [
+        SlotSpec(
+            *models[name],
+            optimization=baked_in(optimization[name]) if name in trained else None,
+            batch_stats=node.batch_stats and name not in trained,
+            map_size=common if name in sizes else None,
+            power=graph.attention.power if name in sizes else 2.0,
+            through_autograd=own_losses,
+        )
+        for name, node in graph.nodes.items()
+    ]
+
+
+def explain_slowness(slot: Slot, executor: Executor) -> str | None:
+    if executor.captures and slot.spec.traits.obstacle:
+        return f"{slot.spec.name} is slower because it cannot be captured: {slot.spec.traits.obstacle}"
+    if executor.captures and slot.updater and not slot.updater.replayable:
+        return f"{slot.spec.name} is slower because its optimizer cannot be captured; SGD, Adam and AdamW can"
+    return None
+
+
+class SlotPool:
+    def __init__(self, executor: Executor, batches: Batches) -> None:
+        self.executor, self.batches = executor, batches
+        self.built = 0
+        self._idle: dict[SlotSpec, list[Slot]] = defaultdict(list)
+        self._busy: Counter[object] = Counter()  # by stream
+        self._said: set[str] = set()
+
+    def take(self, spec: SlotSpec, build: Callable[[], Network]) -> Slot:
+        if idle := self._idle[spec]:
+            slot = min(idle, key=lambda slot: self._busy[slot.stream])
+            idle.remove(slot)
+        else:
+            slot = Slot(spec, build(), self.batches, self.executor)
+            self.built += 1
+            if (reason := explain_slowness(slot, self.executor)) and reason not in self._said:
+                self._said.add(reason)
+                log.warning("%s", reason)
+        self._busy[slot.stream] += 1
+        return slot
+
+    def give_back(self, slot: Slot, reusable: bool = True) -> None:
+        self._busy[slot.stream] -= 1
+        if reusable:
+            self._idle[slot.spec].append(slot)
+        else:
+            del self._busy[slot.stream]
+            slot.stream.close()
+
+    def shrink(self) -> None:
+        """Free idle slots. A stream's graphs go together, because destroying one frees the stream's cuBLAS workspace."""
+        for slots in self._idle.values():
+            for slot in [slot for slot in slots if not self._busy[slot.stream]]:
+                slots.remove(slot)
+                slot.stream.close()

@@ -1,0 +1,215 @@
+"""A slot: one model with its optimizer, its stream, its fixed buffers and its replayed passes."""
+
+import logging
+from collections import Counter
+from collections.abc import Mapping
+from contextlib import AbstractContextManager, nullcontext
+from dataclasses import dataclass
+
+import torch
+from torch import Tensor, nn
+
+from ..errors import first_line
+from ..graph import Optimization
+from ..loss import attention_map
+from ..loss.maps import pooled
+from ..models import Network, NodeOutputs, Traits
+from ..models.folding import Folding
+from ..models.network import as_grid
+from .executor import Executor, Work
+from .updater import Updater
+
+log = logging.getLogger(__name__)
+Buffers = tuple[Tensor | None, ...]  # logits, auxiliary logits, attention map
+
+
+@dataclass(frozen=True)
+class Batches:
+    """What every slot of a job is fed."""
+
+    sample: tuple[int, ...]
+    size: int
+    evaluation_size: int
+    precision: torch.dtype
+    dtype: torch.dtype = torch.float32
+
+    @property
+    def layout(self) -> torch.memory_format:
+        return torch.channels_last if len(self.sample) == 3 else torch.contiguous_format
+
+    def buffer(self, size: int, device: torch.device) -> Tensor:
+        return torch.empty(size, *self.sample, dtype=self.dtype, device=device, memory_format=self.layout).zero_()
+
+
+@dataclass(frozen=True)
+class SlotSpec:
+    """All that a capture bakes in. Slots with equal specs can stand in for one another."""
+
+    name: str
+    model: object  # any hashable identity of the network
+    traits: Traits
+    optimization: Optimization | None  # None for a frozen node
+    batch_stats: bool = False
+    map_size: tuple[int, int] | None = None  # None where no attention edge touches the node
+    power: float = 2.0
+    through_autograd: bool = False  # own losses may read anything, so nothing is captured
+
+
+class Slot:
+    def __init__(self, spec: SlotSpec, network: Network, batches: Batches, executor: Executor, borrowed: bool = False) -> None:
+        """A `borrowed` network is the caller's: its layers stay as they are, and it keeps its weights."""
+        self.spec, self.network, self.batches = spec, network, batches
+        self.trained = spec.optimization is not None
+        device, traits = executor.device, spec.traits
+        plain = borrowed or self.trained or spec.batch_stats or spec.through_autograd
+        self._folding = Folding(network.module, () if plain else traits.foldable)
+        network.to(device)
+        if batches.layout is torch.channels_last:
+            for parameter in network.parameters():
+                if parameter.ndim == 4:
+                    parameter.data = parameter.data.contiguous(memory_format=torch.channels_last)
+        self.updater = None
+        if spec.optimization is not None:
+            self.updater = Updater([p for p in network.parameters() if p.requires_grad], spec.optimization)
+        self._mode: bool | None = None
+        self._pending: list[tuple[Tensor, Tensor]] = []
+        self.loaded: object = None
+        saved = {f"module.{key}" for key in self.weights()}
+        self._unsaved = [(buffer, buffer.clone()) for key, buffer in network.named_buffers() if key not in saved]
+
+        self.inputs = batches.buffer(batches.size, device)
+        self.evaluation_inputs = batches.buffer(batches.evaluation_size, device)
+        self.evaluation_logits = torch.zeros(batches.evaluation_size, traits.classes, device=device)
+        shapes = (traits.classes,), (traits.classes,) if traits.aux and self.trained else None, spec.map_size
+        self.outputs: Buffers = tuple(shape and torch.zeros(batches.size, *shape, device=device) for shape in shapes)
+        self.gradients: Buffers = tuple(None if out is None else torch.zeros_like(out) for out in self.outputs)
+
+        self.stream, self.seeded = executor.stream(), executor.randomness()
+        before = {key: value.clone() for key, value in self.weights().items()} if borrowed else None
+        self._forward, self._evaluate, self._backward = self._captured(executor, may_compile=not borrowed)
+        if before is not None:
+            self.load(before)
+
+    # What a lane enqueues on the slot's stream.
+
+    def forward(self, inputs: Tensor, seed: int) -> None:
+        self.inputs.copy_(inputs)
+        with self.randomness(seed):
+            self._forward()
+
+    def backward(self, rate: float) -> None:
+        assert self.updater is not None
+        self.updater.set_rate(rate)
+        self._backward()
+        if not self.updater.replayable:
+            self.updater.step()
+
+    def evaluate(self, inputs: Tensor, out: Tensor) -> None:
+        self.evaluation_inputs.copy_(inputs)
+        with self.randomness(0):
+            self._evaluate()
+        out.copy_(self.evaluation_logits[: len(out)])
+
+    # The three passes. Each reads and writes fixed buffers only.
+
+    def _forward_pass(self) -> None:
+        outputs, maps = self.compute(self.inputs, training=True)
+        self._pending = []
+        for value, out, gradient in zip((outputs.logits, outputs.aux, maps), self.outputs, self.gradients, strict=True):
+            if value is not None and out is not None and gradient is not None:
+                out.copy_(value.detach())
+                if value.requires_grad:
+                    self._pending.append((value, gradient))
+
+    def _backward_pass(self) -> None:
+        assert self.updater is not None
+        # An output that outlived its step would pin gradient accumulation to that step's stream.
+        pending, self._pending = self._pending, []
+        self.updater.clear_gradients()
+        torch.autograd.backward([value for value, _ in pending], [gradient for _, gradient in pending])
+        if self.updater.replayable:
+            self.updater.step()
+
+    def _evaluation_pass(self) -> None:
+        self.evaluation_logits.copy_(self.compute(self.evaluation_inputs, training=False, tap=False)[0].logits)
+
+    def compute(self, inputs: Tensor, training: bool, tap: bool = True) -> tuple[NodeOutputs, Tensor | None]:
+        """The network's outputs, and its attention map at the graph's size if the graph uses it."""
+        spec, traits = self.spec, self.spec.traits
+        self._set_mode(training)
+        wants_map = tap and spec.map_size is not None
+        layer = traits.layer if (wants_map and not traits.own_map) or (tap and spec.through_autograd) else None
+        reduced = self.batches.precision != torch.float32
+        with torch.set_grad_enabled(training and self.trained):
+            with torch.autocast(inputs.device.type, torch.bfloat16, enabled=reduced, cache_enabled=False):
+                outputs = self.network(inputs, layer)
+            if not wants_map:
+                return outputs, None
+            assert spec.map_size is not None
+            return outputs, pooled(node_map(outputs, traits, spec.power), spec.map_size)
+
+    def _set_mode(self, training: bool) -> None:
+        if training == self._mode:
+            return
+        self._mode = training
+        self.network.train(training and self.trained)
+        if self.spec.batch_stats and not self.trained:
+            for module in self.network.modules():
+                if isinstance(module, nn.modules.batchnorm._BatchNorm) and module.running_mean is not None:
+                    module.training, module.track_running_stats = training, not training
+
+    def randomness(self, seed: int) -> AbstractContextManager[None]:
+        return self.seeded(seed) if self.spec.traits.stochastic else nullcontext()
+
+    def _captured(self, executor: Executor, may_compile: bool) -> tuple[Work, Work, Work]:
+        passes = [self._forward_pass, *([self._backward_pass] if self.trained else []), self._evaluation_pass]
+        if executor.captures and not self.spec.through_autograd and not self.spec.traits.obstacle:
+            blocks = _repeated_blocks(self.network.module, self.spec) if may_compile else []
+            executor.compile(blocks)
+            try:
+                passes = executor.capture(self.stream, passes, self.seeded)
+            except torch._dynamo.exc.TorchDynamoException as error:  # raised by the warm-up, before any capture
+                log.warning("%s is slower because it cannot be compiled: %s", self.spec.name, first_line(error))
+                for block in blocks:
+                    block._compiled_call_impl = None
+                passes = executor.capture(self.stream, passes, self.seeded)
+        return passes[0], passes[-1], passes[1]
+
+    # State. The caller's stream does this, while the slot is idle.
+
+    def weights(self) -> dict[str, Tensor]:
+        return self.network.module.state_dict()
+
+    @torch.no_grad()
+    def load(self, weights: Mapping[str, Tensor], optimizer: Mapping[str, Tensor] | None = None) -> None:
+        """Copy a plain model's state in. Nothing is replaced, because a graph holds addresses."""
+        if self.trained or weights is not self.loaded:
+            own, given = self.weights(), self._folding(weights)
+            torch._foreach_copy_(list(own.values()), [given[key].to(value.device) for key, value in own.items()])
+            for buffer, start in self._unsaved:
+                buffer.copy_(start)
+            self.loaded = None if self.trained else weights
+        if self.updater is not None:
+            self.updater.load(optimizer)
+
+
+def node_map(outputs: NodeOutputs, traits: Traits, power: float) -> Tensor:
+    if traits.own_map:
+        assert outputs.attention is not None
+        return outputs.attention.float()
+    grid = None if outputs.features is None else as_grid(outputs.features)
+    assert grid is not None
+    return attention_map(grid, power)
+
+
+def _repeated_blocks(module: nn.Module, spec: SlotSpec) -> list[nn.Module]:
+    """The outermost composite modules whose class recurs. One that holds the tap stays eager, for its hook."""
+    containers = nn.Sequential, nn.ModuleList, nn.ModuleDict
+    composite = {n: m for n, m in module.named_modules() if n and any(m.children()) and not isinstance(m, containers)}
+    counts = Counter(map(type, composite.values()))
+    tap = f"{spec.traits.layer}." if spec.map_size and not spec.traits.own_map else ""
+    chosen: list[str] = []
+    for name, block in composite.items():
+        if counts[type(block)] > 1 and not tap.startswith(f"{name}.") and not name.startswith(tuple(chosen)):
+            chosen.append(f"{name}.")
+    return [composite[name[:-1]] for name in chosen]

@@ -1,0 +1,101 @@
+"""A node's optimizer, in a form that a CUDA graph can replay wherever torch offers one."""
+
+import inspect
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from ..errors import InputError, first_line, unknown
+from ..graph import Optimization
+
+_NOT_FOR_US = ("Optimizer", "LBFGS", "SparseAdam")  # the base class; needs a closure; needs sparse gradients
+OPTIMIZERS: dict[str, Any] = {
+    name.lower(): kind
+    for name, kind in vars(torch.optim).items()
+    if isinstance(kind, type) and issubclass(kind, torch.optim.Optimizer) and name not in _NOT_FOR_US
+}
+_FUSED_STATE = {"sgd": ("momentum_buffer",), "adam": ("exp_avg", "exp_avg_sq"), "adamw": ("exp_avg", "exp_avg_sq")}
+
+
+def baked_in(options: Optimization) -> Optimization:
+    """The options that a capture fixes. The learning rate and its schedule are not among them."""
+    fields = "optimizer", "optimizer_options", "momentum", "nesterov", "weight_decay"
+    return Optimization.model_construct(**{name: getattr(options, name) for name in fields})
+
+
+class Updater:
+    def __init__(self, parameters: Sequence[Tensor], options: Optimization) -> None:
+        name = options.optimizer.removeprefix("torch.optim.")
+        if name not in OPTIMIZERS:
+            raise InputError(unknown("optimizer", options.optimizer, OPTIMIZERS))
+        if not parameters:
+            raise InputError("has no parameters that require gradients, so it cannot be trained")
+        self.parameters, self._name = list(parameters), name
+        accepted = inspect.signature(OPTIMIZERS[name]).parameters
+        for key in options.optimizer_options:
+            if key not in accepted or key in ("params", "lr", "fused", "foreach", "capturable", "differentiable"):
+                raise InputError("optimizer_options: " + unknown(f"{name} option", key, set(accepted) - {key}))
+        common = {"weight_decay": options.weight_decay}
+        if name == "sgd":
+            common |= {"momentum": options.momentum, "nesterov": options.nesterov and options.momentum > 0}
+        self._arguments: dict[str, Any] = {k: v for k, v in common.items() if k in accepted} | options.optimizer_options
+
+        self.replayable = name in _FUSED_STATE and set(options.optimizer_options) <= {"betas", "eps"}
+        self._rate, self._last_rate = torch.zeros((), dtype=torch.float32, device=parameters[0].device), 0.0
+        if self.replayable:
+            # Only the fused forms read a tensor's rate on the device.
+            capturable = {"capturable": True} if name != "sgd" and self._rate.is_cuda else {}
+            self._arguments |= {"fused": True, "lr": self._rate, **capturable}
+        self.optimizer = self._build()
+
+    def _build(self) -> torch.optim.Optimizer:
+        try:
+            optimizer = OPTIMIZERS[self._name](self.parameters, **self._arguments)
+        except (ValueError, TypeError, IndexError, RuntimeError) as error:
+            raise InputError(f"optimizer {self._name}: {first_line(error)}") from error
+        # Zero buffers first: capturing SGD's first step would drop momentum for good.
+        for parameter in self.parameters if self.replayable else ():
+            optimizer.state[parameter] = {key: torch.zeros_like(parameter) for key in _FUSED_STATE[self._name]}
+            if self._name != "sgd":
+                optimizer.state[parameter]["step"] = torch.zeros_like(self._rate)
+        return optimizer
+
+    def set_rate(self, rate: float) -> None:
+        if not self.replayable:
+            self.optimizer.param_groups[0]["lr"] = rate
+        elif rate != self._last_rate:
+            self._rate.fill_(rate)
+            self._last_rate = rate
+
+    def clear_gradients(self) -> None:
+        for parameter in self.parameters:
+            parameter.grad = None
+
+    def step(self) -> None:
+        self.optimizer.step()
+
+    def state(self) -> dict[str, Tensor]:
+        states = (self.optimizer.state.get(parameter, {}) for parameter in self.parameters)
+        return {f"{i}.{key}": value for i, state in enumerate(states) for key, value in state.items() if value is not None}
+
+    def load(self, saved: Mapping[str, Tensor] | None) -> None:
+        """Start afresh, or from a `state()`. A graph holds addresses, so replayable state is written in place."""
+        if self.replayable:
+            own = self.state()
+            if saved is None:
+                torch._foreach_zero_(list(own.values()))
+            else:
+                for key, value in own.items():
+                    value.copy_(saved[key])
+            return
+        self.optimizer = self._build()
+        if saved is not None:
+            state: dict[int, dict[str, Tensor]] = {}
+            for key, value in saved.items():
+                index, _, name = key.partition(".")
+                parameter = self.parameters[int(index)]
+                like = torch.empty_like(parameter, dtype=value.dtype) if value.shape == parameter.shape else None
+                state.setdefault(int(index), {})[name] = value if like is None else like.copy_(value)
+            self.optimizer.load_state_dict({**self.optimizer.state_dict(), "state": state})

@@ -1,0 +1,52 @@
+"""How a node's weights are updated. A run sets these for all nodes, and a node's `training` overrides them."""
+
+import math
+from typing import Annotated, Literal
+
+from pydantic import Field
+
+from .document_model import AnyCase, DocumentModel, Frozen, FrozenDict, Listed
+
+
+class Optimization(DocumentModel):
+    optimizer: Annotated[str, AnyCase] = "sgd"
+    optimizer_options: Annotated[dict[str, bool | float | tuple[float, ...]], Frozen] = FrozenDict()
+    lr: float | None = Field(None, gt=0, le=1e9)
+    momentum: float = Field(0.9, ge=0, lt=1)
+    nesterov: bool = True
+    weight_decay: float = Field(5e-4, ge=0, le=1e3)
+    schedule: Annotated[Literal["step", "cosine", "polynomial", "inverse", "constant"], AnyCase] = "step"
+    milestones: Annotated[tuple[Annotated[int, Field(ge=1)], ...], Listed] | None = None
+    gamma: float = Field(0.1, gt=0, le=1)
+    power: float = Field(1.0, gt=0, le=100)
+    warmup: float = Field(0.0, ge=0)
+    label_smoothing: float = Field(0.0, ge=0, lt=1)
+
+    @property
+    def base_rate(self) -> float:
+        return self.lr or (0.1 if self.optimizer == "sgd" else 1e-3)
+
+    def rate(self, step: int, steps_per_epoch: int, epochs: int) -> float:
+        """The learning rate of a step, counted from 0."""
+        done = step / (steps_per_epoch * epochs)
+        match self.schedule:
+            case "step":
+                epoch = step // steps_per_epoch + 1
+                factor = self.gamma ** sum(epoch >= milestone for milestone in self.milestones or ())
+            case "cosine":
+                factor = (1 + math.cos(math.pi * done)) / 2
+            case "polynomial":
+                factor = (1 - done) ** self.power
+            case "inverse":
+                factor = (1 + (1 / self.gamma - 1) * done) ** -self.power
+            case "constant":
+                factor = 1.0
+        warmed = min(1.0, (step + 1) / (self.warmup * steps_per_epoch)) if self.warmup else 1.0
+        return self.base_rate * factor * warmed
+
+    def overridden_by(self, own: "Optimization") -> "Optimization":
+        """These options with those that `own` sets. A rate does not carry over to another optimizer."""
+        values = {name: getattr(self, name) for name in Optimization.model_fields}
+        if "optimizer" in own.model_fields_set and own.optimizer != self.optimizer:
+            values |= {"lr": None, "optimizer_options": FrozenDict()}
+        return Optimization.model_construct(**values | {name: getattr(own, name) for name in own.model_fields_set})

@@ -1,0 +1,56 @@
+"""What the machine offers, and which path it gets."""
+
+import importlib.util
+import os
+
+import torch
+from torch import Tensor
+
+from .errors import InputError
+
+HAS_TRITON = importlib.util.find_spec("triton") is not None
+
+
+def uses_triton(device: torch.device) -> bool:
+    return device.type == "cuda" and HAS_TRITON
+
+
+def pick_device(name: str | torch.device = "auto") -> torch.device:
+    if name == "auto":
+        name = "cuda" if torch.cuda.is_available() else "cpu"
+    kind, _, index = str(name).lower().partition(":")
+    if kind == "cpu" and not index:
+        return torch.device("cpu")
+    if kind != "cuda" or (index and not index.isdecimal()):
+        raise InputError(f'no device "{name}"; use auto, cpu, cuda or cuda:N')
+    if int(index or 0) >= (count := torch.cuda.device_count()):
+        raise InputError(f'no device "{name}": PyTorch sees {count} CUDA devices here; use --device cpu or auto')
+    # CUDA reads this once, when it starts. Its default lets only 8 streams overlap.
+    os.environ.setdefault("CUDA_DEVICE_MAX_CONNECTIONS", "32")
+    return torch.device("cuda", int(index) if index else torch.cuda.current_device())
+
+
+def has_native_bf16(device: torch.device) -> bool:
+    if device.type == "cuda":
+        return torch.cuda.get_device_capability(device)[0] >= 8
+    return torch.cpu._is_avx512_bf16_supported() or torch.cpu._is_amx_tile_supported()
+
+
+def pick_precision(name: str, device: torch.device) -> torch.dtype:
+    return torch.bfloat16 if name == "bf16" or (name == "auto" and has_native_bf16(device)) else torch.float32
+
+
+def core_count() -> int:
+    """The cores that PyTorch may use, which follows OMP_NUM_THREADS and `torch.set_num_threads`."""
+    return torch.get_num_threads()
+
+
+def free_memory(device: torch.device) -> int:
+    if device.type == "cuda":
+        return torch.cuda.mem_get_info(device)[0]
+    return os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE") // 2
+
+
+def upload(tensor: Tensor, device: torch.device) -> Tensor:
+    """Move a small host tensor to the device without making the host wait."""
+    return tensor.pin_memory().to(device, non_blocking=True) if device.type == "cuda" else tensor

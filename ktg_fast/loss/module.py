@@ -1,0 +1,177 @@
+"""`GraphLoss`: checks its caller's tensors and hands them to a back end."""
+
+import os
+from collections.abc import Mapping, Sequence
+from typing import NamedTuple
+
+import torch
+from torch import Tensor, nn
+
+from ..errors import InputError, unknown
+from ..graph import ENSEMBLE, Graph
+from ..hardware import HAS_TRITON, uses_triton
+from .backend import IGNORED_LABEL, Backend, LossInputs
+from .extensions import NodeView, OwnLosses
+from .maps import FromHalf, common_size, pooled
+from .torch_backend import TorchBackend
+
+MAX_CLASSES = 1 << 20
+PerNode = Tensor | Sequence[Tensor | None]
+
+
+class LossOutput(NamedTuple):
+    total: Tensor
+    per_node: Tensor  # [N], differentiable
+    per_edge: Tensor  # [edges], in file order, detached
+    accuracy: Tensor  # [N + 1], on this batch. The last is the ensemble's, or 0 if no live edge touches it.
+
+
+class GraphLoss(nn.Module):
+    """The loss of a graph. `backend` is "triton", "torch", or "auto" for Triton on CUDA and torch elsewhere.
+
+    `label_smoothing` is one value, or one for each name. A node's own `training.label_smoothing` comes first.
+    """
+
+    def __init__(self, graph: Graph, backend: str = "auto", label_smoothing: float | Mapping[str, float] = 0) -> None:
+        super().__init__()
+        if backend not in ("auto", "triton", "torch"):
+            raise InputError(unknown("back end", backend, ["auto", "triton", "torch"]))
+        if backend == "triton" and not HAS_TRITON:
+            raise InputError('Triton is not installed; install a CUDA build of PyTorch, or use backend="torch"')
+        self.graph, self.backend = graph, backend
+        self._smoothing = [
+            label_smoothing.get(name, 0) if isinstance(label_smoothing, Mapping) else label_smoothing
+            for name in (*graph.names, ENSEMBLE)
+        ]
+        if not all(0 <= value < 1 for value in self._smoothing):
+            raise InputError(f"label_smoothing must be at least 0 and below 1, not {label_smoothing}")
+        for index, node in enumerate(graph.nodes.values()):
+            if "label_smoothing" in node.training.model_fields_set:
+                self._smoothing[index] = node.training.label_smoothing
+        self._names, self._edges = graph.names, len(graph.edges)
+        self._attending = [graph.names.index(name) for name in graph.attending]
+        self._own = OwnLosses(graph) if graph.has_own_losses else None
+        # Not buffers: a parent's .half() would round the tables, and DDP would broadcast them every step.
+        self._backends: dict[str, Backend] = {}
+
+    def on(self, device: torch.device) -> Backend:
+        """The back end for a device. Its tables are built on first use."""
+        if str(device) not in self._backends:
+            self._prepare(str(device))
+        return self._backends[str(device)]
+
+    @torch.compiler.assume_constant_result  # so that a traced first call runs this instead of tracing it
+    def _prepare(self, name: str) -> None:
+        device = torch.device(name)
+        with torch.inference_mode(False):
+            if self.backend == "triton" or (self.backend == "auto" and uses_triton(device)):
+                if device.type != "cuda" and os.environ.get("TRITON_INTERPRET") != "1":
+                    raise InputError('backend="triton" takes CUDA tensors, or CPU tensors under TRITON_INTERPRET=1')
+                from .triton_backend import TritonBackend
+
+                self._backends[name] = TritonBackend(self.graph, self._smoothing, device)
+            else:
+                self._backends[name] = TorchBackend(self.graph, self._smoothing, device)
+
+    def forward(
+        self,
+        logits: Tensor | Sequence[Tensor],
+        labels: Tensor,
+        maps: PerNode | None = None,
+        progress: float | Tensor = 1.0,
+        aux: PerNode | None = None,
+        features: PerNode | None = None,
+        modules: Sequence[nn.Module] | None = None,
+    ) -> LossOutput:
+        """Give `logits` [B, C], `maps` [B, H, W] and `aux` [B, C] for each node, stacked or in a sequence.
+
+        `features` and `modules` are passed on to own losses and penalties.
+        """
+        stacked = self._stack("logits", logits, range(len(self._names)), 2)
+        device = stacked.device
+        _check_labels(labels, stacked)
+        if not isinstance(progress, Tensor):
+            if not 0 <= progress <= 1:
+                raise InputError(f"progress runs from 0 to 1, not {progress}")
+            progress = torch.ones((), dtype=torch.float32, device=device) * progress
+        progress = progress.detach().to(device, torch.float32).reshape(())
+
+        aux_nodes = () if aux is None else tuple(i for i in range(len(aux)) if aux[i] is not None)
+        heads = self._stack("aux", aux, aux_nodes, 2) if aux is not None and aux_nodes else None
+        if heads is not None and (heads.shape != stacked.shape or heads.device != device):
+            raise InputError(f"aux: must match the logits, {list(stacked.shape[1:])} on {device}")
+        inputs = LossInputs(stacked, heads, self._maps(maps, stacked), labels.long(), progress, aux_nodes)
+        with torch.autocast(device.type, enabled=False):
+            per_node, readings = self.on(device).losses(inputs)
+        if self._own is not None:
+            views = []
+            for i in range(len(stacked)):
+                module = None if modules is None else modules[i]
+                views.append(NodeView(stacked[i], None if features is None else features[i], module, module))
+            per_node, readings = self._own.added(per_node, readings, views, inputs.labels, progress)
+        return LossOutput(per_node.sum(), per_node, readings[: self._edges], readings[self._edges :])
+
+    def _check_each(self, what: str, values: PerNode, needed: Sequence[int], dimensions: int) -> list[Tensor]:
+        if len(values) != len(self._names):
+            raise InputError(f"{what}: the graph has {len(self._names)} nodes, but {len(values)} were given")
+        found = []
+        for node in needed:
+            value = values[node]
+            if value is None or value.ndim != dimensions or not value.is_floating_point() or not value.numel():
+                shape = "[B, C]" if dimensions == 2 else "[B, H, W]"
+                raise InputError(f'{what}: node "{self._names[node]}" needs a floating-point tensor {shape}')
+            found.append(value)
+        return found
+
+    def _stack(self, what: str, values: PerNode, needed: Sequence[int], dimensions: int) -> Tensor:
+        """[N, ...], with zeros for the nodes that are not needed."""
+        if isinstance(values, Tensor):
+            self._check_each(what, values.detach(), needed[:1], dimensions)
+            return values
+        given = dict(zip(needed, self._check_each(what, values, needed, dimensions), strict=True))
+        first = given[needed[0]]
+        for node, value in given.items():
+            if value.shape != first.shape:
+                raise InputError(
+                    f'{what}: node "{self._names[node]}" has shape {list(value.shape)}, but '
+                    f'"{self._names[needed[0]]}" has {list(first.shape)}; all nodes share one batch and one set of classes'
+                )
+        with torch.autocast(first.device.type, enabled=False):
+            return torch.stack([given[i] if i in given else torch.zeros_like(first) for i in range(len(values))])
+
+    def _maps(self, maps: PerNode | None, logits: Tensor) -> Tensor | None:
+        if not self._attending:
+            return None
+        if maps is None:
+            raise InputError("the graph has attention edges; pass `maps=`")
+        touched = self._check_each("maps", maps, self._attending, 3)
+        size = common_size(self.graph, [value.shape[1:] for value in touched])
+        if isinstance(maps, Tensor):
+            stacked = _widened(maps)
+        else:
+            sized = {node: pooled(_widened(value), size) for node, value in zip(self._attending, touched, strict=True)}
+            stacked = self._stack("maps", [sized.get(i) for i in range(len(maps))], self._attending, 3)
+        if stacked.shape[1] != logits.shape[1] or stacked.device != logits.device:
+            raise InputError(f"maps: must match the logits, a batch of {logits.shape[1]} on {logits.device}")
+        return stacked
+
+
+def _widened(maps: Tensor) -> Tensor:
+    return FromHalf.apply(maps) if maps.dtype == torch.float16 else maps
+
+
+def _check_labels(labels: Tensor, logits: Tensor) -> None:
+    _, batch, classes = logits.shape
+    if classes > MAX_CLASSES:
+        raise InputError(f"logits: {classes:,} classes is past the limit of {MAX_CLASSES:,}")
+    if labels.shape != (batch,) or labels.is_floating_point() or labels.device != logits.device:
+        raise InputError(f"labels: must be {batch} integers on {logits.device}, one for each sample")
+    check_label_range(labels, classes)
+
+
+def check_label_range(labels: Tensor, classes: int) -> None:
+    """On a GPU or under torch.compile, looking would be a host read. There a bad label makes the loss NaN."""
+    if labels.device.type == "cpu" and not torch.compiler.is_compiling():
+        for label in labels.tolist():
+            if not 0 <= label < classes and label != IGNORED_LABEL:
+                raise InputError(f"labels: {label} is out of range; use 0 to {classes - 1}, or -100 to ignore a sample")

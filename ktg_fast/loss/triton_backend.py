@@ -1,0 +1,103 @@
+"""The loss through the fused kernel: a graph becomes a table on the device."""
+
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from ..graph import ENSEMBLE, GATES, LABEL, Graph
+from ..kernels import table as t
+from ..kernels.graph_loss import graph_loss
+from .backend import LossInputs, ensemble_shares, needs_correct, uses_ensemble
+
+_DIRECTIONS = {"none": 0, "closer": t.CLOSER.value, "apart": t.APART.value}
+_NODE_COLUMNS = t.SHARED_LOSS.value + 1  # beyond the sources, the readings that make up a node's loss
+
+
+class TritonBackend:
+    def __init__(self, graph: Graph, smoothing: Sequence[float], device: torch.device) -> None:
+        nodes, index = len(graph.nodes), {name: i for i, name in enumerate(graph.names)}
+        width, fields = nodes + t.EXTRA_READINGS.value, t.FIELDS.value
+        table = [0.0] * ((nodes + 1) ** 2 * fields)
+
+        def put(destination: int, source: int, values: dict[Any, float]) -> None:
+            for field, value in values.items():
+                table[(destination * (nodes + 1) + source) * fields + field] = value
+
+        places, self.schedules = [], []
+        for edge in graph.edges:
+            destination = index.get(edge.destination, nodes)
+            source = {LABEL: nodes, ENSEMBLE: destination, **index}[edge.source]
+            places.append(nodes + t.ENSEMBLE_LOSS.value if destination == nodes else destination * width + source)
+            if not edge.live or edge.loss:
+                continue
+            gate = GATES[edge.gate]
+            cell = {
+                t.BASE.value: edge.weight * gate.base,
+                t.SLOPE.value: edge.weight * gate.slope,
+                t.NEEDS_CORRECT.value: needs_correct(edge),
+                t.TEMPERATURE.value: edge.temperature,
+                t.PROB.value: _DIRECTIONS[edge.prob],
+                t.ATTENTION.value: _DIRECTIONS[edge.attention],
+                t.ATTENTION_WEIGHT.value: edge.attention_weight,
+                t.SMOOTHING.value: smoothing[destination],
+            }
+            put(destination, source, cell)
+            if gate.schedule:
+                base = (destination * (nodes + 1) + source) * fields + t.BASE.value
+                self.schedules.append((torch.tensor([base], device=device), edge.weight, gate.schedule))
+        shares = ensemble_shares(graph)
+        for name in graph.members if uses_ensemble(graph) else ():
+            put(nodes, index[name], {t.MEMBER.value: 1, t.SHARE.value: shares.get(index[name], 0)})
+        places += [node * width + nodes + t.OWN_HIT.value for node in range(nodes)] + [nodes + t.ENSEMBLE_HIT.value]
+
+        self.table = torch.tensor(table, dtype=torch.float32, device=device)
+        self.places = torch.tensor(places, device=device)
+        self.windows = torch.tensor(graph.attention.windows or [0], dtype=torch.int32, device=device)
+        self.shares = torch.tensor([shares.get(i, 0) for i in range(nodes)], dtype=torch.float32, device=device)
+        self.flags = graph.ensemble.combine == "probabilities", graph.attention.metric == "l2", bool(shares)
+        # An own loss may join the same two nodes as a built-in one, whose reading is not its own.
+        absent = [bool(edge.loss) for edge in graph.edges] + [False] * (nodes + 1)
+        self.absent = torch.tensor(absent, device=device) if any(absent) else None
+
+    def _launch(self, inputs: LossInputs) -> tuple[Tensor, Tensor, list[Tensor]]:
+        table = self.table
+        for place, weight, schedule in self.schedules:
+            table = table.index_add(0, place, table.new_ones(1) * weight * schedule(inputs.progress))
+        logits, aux, maps = (None if x is None else x.detach() for x in inputs[:3])
+        aux_nodes = sum(1 << node for node in inputs.aux_nodes)
+        per_sample, *grads = graph_loss(
+            logits, aux, maps, inputs.labels, table, self.windows, inputs.progress, aux_nodes, *self.flags
+        )
+        sums = per_sample.sum(-1)
+        readings = sums.take(self.places)
+        return sums, readings if self.absent is None else readings.masked_fill(self.absent, 0), grads
+
+    def losses(self, inputs: LossInputs) -> tuple[Tensor, Tensor]:
+        sums, readings, grads = self._launch(inputs)
+        per_node = sums[:, : len(sums) + _NODE_COLUMNS].sum(1)
+        return _WithGradients.apply(*inputs[:3], per_node, self.shares, *grads), readings
+
+    def gradients(self, inputs: LossInputs) -> tuple[Sequence[Tensor | None], Tensor]:
+        _, readings, (logits, aux, maps, shared) = self._launch(inputs)
+        return (logits + shared if shared.numel() else logits, aux, maps), readings
+
+
+class _WithGradients(torch.autograd.Function):
+    """Ties the kernel's gradients to its losses. Sources are detached, so node n's loss moves only row n."""
+
+    @staticmethod
+    def forward(ctx: Any, logits: Tensor, aux: Any, maps: Any, per_node: Tensor, *saved: Tensor) -> Tensor:
+        ctx.save_for_backward(*saved)
+        return per_node.clone()
+
+    @staticmethod
+    def backward(ctx: Any, upstream: Tensor) -> tuple[Tensor | None, ...]:
+        shares, logits, aux, maps, shared = ctx.saved_tensors
+        scale = upstream[:, None, None]
+        logits = logits * scale
+        if shared.numel():
+            logits = logits + shared * (shares * upstream).sum()
+        grads = logits, aux * scale if aux.numel() else None, maps * scale[..., None] if maps.numel() else None
+        return (*grads, None, None, None, None, None, None)

@@ -1,0 +1,59 @@
+"""A node's plain module, with its input normalisation before it and its feature tap inside it."""
+
+import math
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor, nn
+
+from .blueprint import Statistics
+from .outputs import as_outputs
+
+_MOST_PREFIX_TOKENS = 8  # class, distillation and register tokens
+
+
+class NodeOutputs(NamedTuple):
+    logits: Tensor
+    aux: Tensor | None
+    attention: Tensor | None  # the model's own map
+    features: Tensor | None  # the tapped layer's output
+
+
+def as_grid(features: Tensor) -> Tensor | None:
+    """A layer's output as [B, C, H, W], if it has a place in the picture. Tokens become a square grid."""
+    if features.ndim == 4:
+        channels_last = features.shape[1] == features.shape[2] != features.shape[3]
+        return features.permute(0, 3, 1, 2) if channels_last else features
+    if features.ndim == 3:
+        side = math.isqrt(features.shape[1])
+        if features.shape[1] - side**2 <= _MOST_PREFIX_TOKENS:
+            return features[:, -(side**2) :].unflatten(1, (side, side)).permute(0, 3, 1, 2)
+    return None
+
+
+class Network(nn.Module):
+    mean: Tensor | None
+    scale: Tensor | None
+
+    def __init__(self, module: nn.Module, normalize: Statistics | None = None, colour: bool = False) -> None:
+        super().__init__()
+        self.module, self.colour = module, colour
+        for name, values in zip(("mean", "scale"), normalize or (None, None), strict=True):
+            value = None if values is None else torch.tensor(values)[:, None, None]
+            self.register_buffer(name, value, persistent=False)
+
+    def forward(self, x: Tensor, layer: str | None = None) -> NodeOutputs:
+        if self.colour and x.shape[1] == 1:
+            x = x.expand(-1, 3, -1, -1)
+        if self.mean is not None:
+            x = (x - self.mean) / self.scale
+        if layer is None:
+            return NodeOutputs(*as_outputs(self.module(x)), None)
+        tapped: list[Tensor] = []
+
+        def tap(module: nn.Module, inputs: Any, output: Any) -> None:
+            # A copy, because an in-place operator may come next. A layer that runs twice keeps its last.
+            tapped[:] = [(output[0] if isinstance(output, tuple) else output).clone()]
+
+        with self.module.get_submodule(layer).register_forward_hook(tap):
+            return NodeOutputs(*as_outputs(self.module(x)), tapped[0])

@@ -1,0 +1,202 @@
+"""Learn what a model returns, and whether it can be replayed, by running it on a tiny batch."""
+
+import random
+from collections import Counter
+from collections.abc import Iterator
+from contextlib import ExitStack, contextmanager
+from dataclasses import dataclass
+from functools import partial
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor, nn
+from torch.overrides import TorchFunctionMode
+from torch.utils._python_dispatch import TorchDispatchMode
+from torch.utils._pytree import tree_leaves
+
+from ..errors import InputError, first_line, unknown
+from ..files import digest
+from ..seeding import seeded
+from .network import Network, NodeOutputs, as_grid
+
+_HOST_READS = {"item", "tolist", "numpy", "cpu", "__array__", "__bool__", "__int__", "__float__", "__index__"}
+_POOLS = (nn.AdaptiveAvgPool2d, nn.AdaptiveMaxPool2d)
+
+
+@dataclass(frozen=True)
+class Traits:
+    classes: int
+    aux: bool
+    own_map: bool  # it returns its own attention map, and no layer was asked for
+    layer: str | None  # where its features come from
+    map_size: tuple[int, int] | None
+    stochastic: bool
+    obstacle: str | None  # why it cannot be captured
+    foldable: tuple[tuple[str, str], ...]  # convolutions that feed nothing but a BatchNorm, and that BatchNorm
+    values: int  # how many values its layers write for one sample
+    fingerprint: str  # of the operators that it runs
+
+
+class _Operators(TorchDispatchMode):
+    def __init__(self) -> None:
+        super().__init__()
+        self.trace: list[str] = []
+        self.obstacles: list[str] = []
+        self.stochastic = False
+
+    def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        leaves = [x for x in tree_leaves((args, kwargs)) if isinstance(x, Tensor | int | float | str)]
+        self.trace.append(f"{func}{[tuple(x.shape) if isinstance(x, Tensor) else x for x in leaves]}")
+        self.stochastic |= torch.Tag.nondeterministic_seeded in func.tags
+        if torch.Tag.data_dependent_output in func.tags:
+            self.obstacles.append("it reads a tensor's value on the host")
+        elif torch.Tag.dynamic_output_shape in func.tags:
+            by_position = func is torch.ops.aten.index.Tensor and not any(
+                index is not None and index.dtype == torch.bool for index in args[1]
+            )
+            if not by_position:
+                self.obstacles.append(f"the shape of {func} depends on the data")
+        elif func is torch.ops.aten.lift_fresh.default:
+            self.obstacles.append("it builds a tensor from host data")
+        return func(*args, **(kwargs or {}))
+
+
+class _HostReads(TorchFunctionMode):
+    """On the CPU, .tolist() and .numpy() run no operator."""
+
+    def __init__(self, obstacles: list[str]) -> None:
+        super().__init__()
+        self.obstacles = obstacles
+
+    def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        if getattr(func, "__name__", "") in _HOST_READS:
+            self.obstacles.append(f"it reads a tensor on the host ({func.__name__})")
+        return func(*args, **(kwargs or {}))
+
+
+def probe(network: Network, example: Tensor, layer: str | None = None) -> Traits:
+    """Run `network` on a batch of two or more. Its weights, statistics and mode are left as they were."""
+    if layer is not None and layer not in (names := dict(network.module.named_modules())):
+        raise InputError("layer: " + unknown("layer", layer, filter(None, names)))
+    try:
+        with _restoring(network), seeded(0), torch.enable_grad(), torch.autocast(example.device.type, enabled=False):
+            return _probe(network, example, layer)
+    except (InputError, torch.OutOfMemoryError):
+        raise
+    except Exception as error:
+        raise InputError(f"fails on inputs of shape {list(example.shape[1:])}: {first_line(error)}") from error
+
+
+@contextmanager
+def _restoring(network: Network) -> Iterator[None]:
+    modes = [(module, module.training) for module in network.modules()]
+    buffers = {name: buffer.clone() for name, buffer in network.named_buffers()}
+    try:
+        yield
+    finally:
+        for module, mode in modes:
+            module.training = mode
+        with torch.no_grad():
+            for name, buffer in buffers.items():
+                network.get_buffer(name).copy_(buffer)
+
+
+def _host_generators() -> object:
+    return random.getstate(), repr(np.random.get_state()[2:])
+
+
+def _probe(network: Network, example: Tensor, layer: str | None) -> Traits:
+    buffers, generators = list(network.buffers()), _host_generators()
+    first, second, evaluation = _Operators(), _Operators(), _Operators()
+    obstacles = first.obstacles = second.obstacles = evaluation.obstacles
+    network.train()
+    for operators in (first, second):
+        with operators, _HostReads(obstacles):
+            outputs: NodeOutputs = network(example.clone())
+    logits = outputs.logits
+    if logits.ndim != 2 or len(logits) != len(example):
+        raise InputError(f"returns shape {list(logits.shape)} for a batch of {len(example)}; logits are [B, C]")
+    if outputs.aux is not None and outputs.aux.shape != logits.shape:
+        raise InputError(f"its auxiliary logits have shape {list(outputs.aux.shape)}, unlike its logits")
+    if logits.requires_grad:
+        with evaluation:
+            torch.autograd.grad(logits.sum(), [p for p in network.parameters() if p.requires_grad], allow_unused=True)
+    evaluation.trace.clear()
+    with evaluation, _HostReads(obstacles):
+        layers = _Layers(network.eval(), example)
+
+    if draws_on_host := _host_generators() != generators:
+        obstacles.append("it draws random numbers in Python")
+    if first.trace != second.trace:
+        obstacles.append("it runs other operators from one call to the next")
+    if any(old is not new for old, new in zip(buffers, network.buffers(), strict=False)):
+        obstacles.append("it replaces a buffer instead of updating it in place")
+
+    own_map = outputs.attention is not None and layer is None
+    if layer is None:
+        layer = next((name for name, size in reversed(layers.grids) if size and size[0] * size[1] > 1), None)
+    elif layer not in dict(layers.grids):
+        raise InputError(f'layer: "{layer}" never gives a tensor in the forward pass; name one that does')
+    return Traits(
+        classes=logits.shape[1],
+        aux=outputs.aux is not None,
+        own_map=own_map,
+        layer=layer,
+        map_size=_size(outputs.attention) if own_map else dict(layers.grids).get(layer or ""),
+        stochastic=first.stochastic or evaluation.stochastic or draws_on_host,
+        obstacle=obstacles[0] if obstacles else None,
+        foldable=tuple(pair for pair in layers.foldable() if pair[0] != layer),
+        values=layers.values // len(example),
+        fingerprint=digest(first.trace),
+    )
+
+
+def _size(maps: Tensor | None) -> tuple[int, int] | None:
+    return None if maps is None else (maps.shape[-2], maps.shape[-1])
+
+
+class _Layers:
+    """Watches every submodule through one evaluation pass."""
+
+    def __init__(self, network: Network, example: Tensor) -> None:
+        self.values = 0
+        self._grids: dict[str, tuple[int, int] | None] = {}
+        self._calls: Counter[str] = Counter()
+        self._convolutions: dict[object, str] = {}
+        self._pairs: list[tuple[object, str]] = []
+        with ExitStack() as hooks:
+            for name, module in list(network.module.named_modules())[1:]:
+                hooks.enter_context(module.register_forward_hook(partial(self._see, name)))
+            self._outputs = network(example.clone())
+
+    @property
+    def grids(self) -> list[tuple[str, tuple[int, int] | None]]:
+        """Each layer that gave a tensor, in the order of its last call, and the size of its grid."""
+        return list(self._grids.items())
+
+    def _see(self, name: str, module: nn.Module, inputs: Any, output: Any) -> None:
+        output = output[0] if isinstance(output, tuple) else output
+        if not isinstance(output, Tensor):
+            return
+        self._calls[name] += 1
+        self._grids.pop(name, None)
+        self._grids[name] = None if isinstance(module, _POOLS) else _size(as_grid(output))
+        self.values += 0 if any(module.children()) else output.numel()
+        if type(module) is nn.Conv2d and output.grad_fn:
+            self._convolutions[output.grad_fn] = name
+        elif type(module) is nn.BatchNorm2d and module.track_running_stats and module.affine and inputs:
+            self._pairs.append((inputs[0].grad_fn, name))
+
+    def foldable(self) -> Iterator[tuple[str, str]]:
+        readers: Counter[object] = Counter()
+        pending = [output.grad_fn for output in self._outputs if output is not None and output.grad_fn]
+        while pending:
+            for node, _ in pending.pop().next_functions:
+                readers[node] += 1
+                if node is not None and readers[node] == 1:
+                    pending.append(node)
+        for node, norm in self._pairs:
+            convolution = self._convolutions.get(node)
+            if convolution and readers[node] == self._calls[convolution] == self._calls[norm] == 1:
+                yield convolution, norm

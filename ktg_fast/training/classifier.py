@@ -1,0 +1,175 @@
+"""A finished run's node or ensemble, as a module that evaluates, predicts and exports."""
+
+import json
+import logging
+import warnings
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor, nn
+
+from ..data import Augmentation, DataLike, DeviceImages, Feed, Split, open_data
+from ..data.pictures import pictures_under, read_picture
+from ..errors import InputError, import_extra, unknown
+from ..files import FORMAT, PathLike, replacing
+from ..graph import ENSEMBLE, Node
+from ..hardware import core_count, pick_device, pick_precision
+from ..loss.terms import ensemble_logits
+from ..models import Network
+from ..models.weights import fitted, read_tensors, write_tensors
+from .api import finished_run
+from .folder import read_job
+from .node_models import Blueprints, OwnModels
+from .results import weights_path
+
+_BATCH_PIXELS = 1 << 18
+
+
+class Classifier(nn.Module):
+    """Maps pixels in [0, 1], of shape [B, *shape], to logits. Each member's normalisation is inside."""
+
+    def __init__(self, members: Mapping[str, Network], notes: Mapping[str, dict[str, Any]], combine: str) -> None:
+        super().__init__()
+        self.members = nn.ModuleList(members.values())
+        self.notes, self.combine = dict(notes), combine
+        first = next(iter(notes.values()))
+        self.classes: list[str] = first["classes"]
+        self.shape: tuple[int, int, int] = tuple(first["shape"])
+        self._augmentation = Augmentation("crop" if first["crop"] < 1 else "none", flip=False)
+        self._stored_size = self._augmentation.stored_size(self.shape[1:])
+        self.precision = torch.float32
+        self.trained_on: str | None = None
+
+    @classmethod
+    def load(
+        cls,
+        run: PathLike,
+        node: str | None = None,
+        *,
+        device: str = "auto",
+        precision: str = "fp32",
+        models: OwnModels | None = None,
+        allow_code: bool = False,
+    ) -> "Classifier":
+        """`node` is a node's name or "ensemble", and defaults to the run's target."""
+        folder = Path(run)
+        result, blueprints = finished_run(folder), Blueprints(models, allow_code)
+        ensemble = result.ensemble or {"members": list(result.nodes), "combine": "logits"}
+        node = node or result.target
+        if node != ENSEMBLE and node not in result.nodes:
+            raise InputError(f"{folder}: " + unknown("node", node, [*result.nodes, ENSEMBLE]))
+        if precision not in ("auto", "bf16", "fp32"):
+            raise InputError(unknown("precision", precision, ["auto", "bf16", "fp32"]))
+        members, described = {}, {}
+        for name in ensemble["members"] if node == ENSEMBLE else [node]:
+            path = weights_path(folder, name)
+            state, notes = read_tensors(path)
+            blueprint = blueprints.of(name, Node(model=notes["model"]))
+            module = blueprint.build(len(notes["classes"]), tuple(notes["shape"]), fetch=False)
+            module.load_state_dict(fitted(state, module.state_dict(), path))
+            members[name], described[name] = Network(module, (notes["mean"], notes["std"]), blueprint.colour), notes
+        classifier = cls(members, described, ensemble["combine"]).eval().to(pick_device(device))
+        classifier.precision = pick_precision(precision, pick_device(device))
+        classifier.trained_on = read_job(folder)["data"]
+        return classifier
+
+    def forward(self, images: Tensor) -> Tensor:
+        logits = [member(images).logits for member in self.members]
+        return logits[0] if len(logits) == 1 else ensemble_logits(torch.stack(logits).float(), self.combine)
+
+    @property
+    def _batch_size(self) -> int:
+        return max(1, _BATCH_PIXELS // (self.shape[1] * self.shape[2]))
+
+    @torch.no_grad()
+    def _logits(self, split: Split) -> Tensor:
+        device = next(self.buffers()).device
+        feed = Feed(split, DeviceImages(split, device), self._augmentation, min(len(split), self._batch_size))
+        images = torch.empty(feed.batch_size, *self.shape, device=device, memory_format=torch.channels_last)
+        found = []
+        for fill in feed.evaluation():
+            fill(images, None)
+            with torch.autocast(device.type, torch.bfloat16, enabled=self.precision != torch.float32):
+                found.append(self(images).float())
+        return torch.cat(found)[: len(split)].cpu()
+
+    def evaluate(self, data: DataLike | None = None) -> dict[str, Any]:
+        """Accuracy on the data's test split. Other data with no test split is measured whole. Classes match by name."""
+        opened = open_data(self.trained_on or "" if data is None else data)
+        if opened.channels != self.shape[0]:
+            raise InputError(f"{opened.name}: has {opened.channels} channels, and the model takes {self.shape[0]}")
+        for name in opened.classes:
+            if name not in self.classes:
+                raise InputError(f"{opened.name}: the model has " + unknown("class", name, self.classes))
+        if opened.read_test:
+            split, name = opened.read_test(self._stored_size), "test"
+        elif opened.name == self.trained_on:
+            split, name = opened.train_and_test(self._stored_size)[1], opened.test_name
+        else:
+            split, name = opened.read_train(self._stored_size), "all"
+        labels = np.array([self.classes.index(name) for name in opened.classes])[split.labels[split.rows]]
+        right = int((self._logits(split).argmax(1).numpy() == labels).sum())
+        return {"accuracy": right / len(split), "split": name, "images": len(split)}
+
+    def predict(self, pictures: PathLike | Iterable[PathLike]) -> Iterator[tuple[Path, Tensor]]:
+        """Each picture file, and its probability for each class. A folder stands for the pictures in it."""
+        paths: list[Path] = []
+        for path in map(Path, [pictures] if isinstance(pictures, str | Path) else pictures):  # type: ignore[arg-type]
+            paths += pictures_under(path) if path.is_dir() else [path]
+        if not paths:
+            raise InputError("found no pictures to classify")
+        with ThreadPoolExecutor(core_count()) as pool:
+            for start in range(0, len(paths), 8 * self._batch_size):
+                chunk = paths[start : start + 8 * self._batch_size]
+                images = np.stack(list(pool.map(lambda p: read_picture(p, self._stored_size, self.shape[0]), chunk)))
+                yield from zip(chunk, self._logits(Split.whole(images, np.zeros(len(chunk)), "-")).softmax(1), strict=True)
+
+    def export(self, path: PathLike) -> None:
+        """Write .safetensors or .onnx. Class names and preprocessing go in the file's metadata, under `ktg_fast`."""
+        file = Path(path)
+        common = {"classes": self.classes, "shape": self.shape, "crop": next(iter(self.notes.values()))["crop"]}
+        if file.suffix.lower() == ".onnx":
+            self._export_onnx(file, common | {"mean": [0.0], "std": [1.0]})
+        elif file.suffix.lower() != ".safetensors":
+            raise InputError(f"{file}: end the name in .safetensors or .onnx")
+        elif len(self.members) == 1:
+            write_tensors(file, self._states()[0], next(iter(self.notes.values())))
+        else:
+            named = zip(self.notes, self._states(), strict=True)
+            tensors = {f"{name}/{key}": value for name, state in named for key, value in state.items()}
+            members = {name: {key: notes[key] for key in ("model", "mean", "std")} for name, notes in self.notes.items()}
+            write_tensors(file, tensors, common | {"members": members, "combine": self.combine})
+
+    def _states(self) -> Sequence[dict[str, Tensor]]:
+        return [member.get_submodule("module").state_dict() for member in self.members]
+
+    def _export_onnx(self, file: Path, notes: dict[str, Any]) -> None:
+        import_extra("onnxscript", "onnx")
+        example = torch.zeros(2, *self.shape, device=next(self.buffers()).device)
+        logger = logging.getLogger("torch.onnx")
+        level = logger.level
+        logger.setLevel(logging.ERROR)
+        try:
+            with warnings.catch_warnings(action="ignore"):
+                program = torch.onnx.export(
+                    self,
+                    (example,),
+                    input_names=["images"],
+                    output_names=["logits"],
+                    dynamic_shapes=({0: "batch"},),
+                    verbose=False,
+                )
+        except torch.onnx.OnnxExporterError as error:
+            raise InputError("the model cannot be written as ONNX; export .safetensors instead") from error
+        finally:
+            logger.setLevel(level)
+        assert program is not None
+        for node in program.model.graph.all_nodes():
+            node.metadata_props.clear()  # stack traces, with this machine's paths
+        program.model.metadata_props["ktg_fast"] = json.dumps({"format": FORMAT, **notes})
+        with replacing(file) as scratch:
+            scratch.write_bytes(program.model_proto.SerializeToString())

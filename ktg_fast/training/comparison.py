@@ -1,0 +1,196 @@
+"""`compare`: graphs beside the known methods, over several seeds."""
+
+import math
+import os
+import statistics
+from collections import deque
+from collections.abc import Mapping, Sequence
+from dataclasses import asdict, dataclass
+from pathlib import Path
+from typing import Any
+
+import torch
+
+from ..data import DataLike
+from ..errors import InputError
+from ..files import PathLike, write_record
+from ..graph import ENSEMBLE, LABEL, Graph, preset
+from ..graph.presets import TEMPERATURE
+from .api import GraphLike, check_graph, graph_from, inherited_settings
+from .events import Callback
+from .folder import JOB, enter, exclusive, read_job
+from .node_models import OwnModels
+from .results import RESULT, TrainResult
+from .scheduler import Task, drive
+from .settings import SettingsLike, settings_from
+from .setup import Setup
+from .stages import all_nodes, graph_identity, in_order, train_graph
+
+BASELINES = ("alone", "distillation", "mutual")
+MAX_SEEDS = 1000
+
+
+@dataclass(frozen=True)
+class Estimate:
+    """A mean over seeds, and the half-width of its 95% Student's t interval."""
+
+    values: list[float]
+    mean: float
+    interval: float
+
+    @classmethod
+    def of(cls, values: Sequence[float]) -> "Estimate":
+        from scipy.special import stdtrit
+
+        spread = statistics.stdev(values) / math.sqrt(len(values))
+        return cls(list(values), statistics.fmean(values), float(stdtrit(len(values) - 1, 0.975)) * spread)
+
+    @property
+    def within_noise(self) -> bool:
+        return abs(self.mean) <= self.interval
+
+
+@dataclass(frozen=True)
+class Comparison:
+    """Last-epoch accuracy on `split`. `gains[a][b]` is a's accuracy less b's, paired by seed."""
+
+    folder: Path
+    split: str
+    seeds: list[int]
+    accuracy: dict[str, Estimate]
+    gains: dict[str, dict[str, Estimate]]
+
+    @classmethod
+    def read(cls, folder: Path) -> "Comparison | None":
+        """From the seeds that every graph has finished, or None while those are fewer than two."""
+        job = read_job(folder, "compare")
+        names, first = list(job["graphs"]), job["identity"]["settings"]["seed"]
+        seeds = []
+        while all((_run_folder(folder, name, first + len(seeds)) / RESULT).exists() for name in names):
+            seeds.append(first + len(seeds))
+        if len(seeds) < 2:
+            return None
+        runs = {name: [TrainResult.read(_run_folder(folder, name, seed)) for seed in seeds] for name in names}
+        values = {name: [run.accuracy for run in results] for name, results in runs.items()}
+        gains = {
+            a: {b: Estimate.of([x - y for x, y in zip(values[a], values[b], strict=True)]) for b in names[i + 1 :]}
+            for i, a in enumerate(names[: min(job["given"], len(names) - 1)])
+        }
+        return cls(folder, runs[names[0]][0].split, seeds, {n: Estimate.of(v) for n, v in values.items()}, gains)
+
+
+def _run_folder(folder: Path, name: str, seed: int) -> Path:
+    return folder / "runs" / name / f"seed{seed}"
+
+
+def baselines_for(graph: Graph) -> dict[str, Graph]:
+    """Training alone, distillation and mutual learning with the graph's own models. A lone node gets a twin."""
+    last = dict(in_order(graph))[""]
+    nodes = {name: node.model_copy(update={"stage": None, "penalty": None}) for name, node in last.nodes.items()}
+    targets = list(graph.members) if graph.target == ENSEMBLE else [graph.target]
+    others = {name: node for name, node in nodes.items() if name not in targets}
+    twin = {"twin of " + targets[0]: nodes[targets[0]].model_copy(update={"weights": None})}
+    common: dict[str, Any] = {"target": graph.target, "ensemble": {"members": targets, "combine": graph.ensemble.combine}}
+    own = {name: nodes[name] for name in targets}
+    labels = [{"from": LABEL, "to": name} for name in targets]
+    teachers = others or twin
+    lessons = [
+        {"from": teacher, "to": name, "temperature": TEMPERATURE, "weight": 1 / len(teachers)}
+        for teacher in teachers
+        for name in targets
+    ]
+    peers = own | (others or (twin if len(targets) == 1 else {}))
+    mutual = preset("mutual", nodes=len(peers))
+    renamed = dict(zip(mutual.names, peers, strict=True)) | {LABEL: LABEL}
+    talks = [edge.to_dict() | {"from": renamed[edge.source], "to": renamed[edge.destination]} for edge in mutual.edges]
+    documents = (own, labels), (own | teachers, labels + lessons), (peers, talks)
+    return {
+        name: Graph.from_dict({"nodes": members, "edges": edges, **common})
+        for name, (members, edges) in zip(BASELINES, documents, strict=True)
+    }
+
+
+def _named(graphs: GraphLike | Sequence[GraphLike] | Mapping[str, GraphLike]) -> dict[str, GraphLike]:
+    if isinstance(graphs, Mapping) and "nodes" not in graphs:
+        named = dict(graphs)
+        for name in named:
+            Graph.from_dict({"nodes": {name: {}}, "edges": [{"from": LABEL, "to": name}]}, place="compare")
+        return named
+    named = {}
+    for graph in graphs if isinstance(graphs, Sequence) and not isinstance(graphs, str) else [graphs]:
+        stem = Path(graph).resolve().stem if isinstance(graph, str | os.PathLike) else "graph"
+        named[stem if stem not in named else f"{stem}-{len(named) + 1}"] = graph
+    return named
+
+
+def compare(
+    graphs: GraphLike | Sequence[GraphLike] | Mapping[str, GraphLike],
+    data: DataLike | None = None,
+    out: PathLike = "runs/compare",
+    settings: SettingsLike = None,
+    *,
+    seeds: int = 5,
+    baselines: bool = True,
+    parallel: int | None = None,
+    models: OwnModels | None = None,
+    callbacks: Sequence[Callback] = (),
+    allow_code: bool = False,
+    **overrides: Any,
+) -> Comparison:
+    """Train each graph, and the first one's baselines, on all the training data under `seeds` seeds.
+
+    A search's folder stands for its winner, and if it comes first its data and settings are the defaults.
+    """
+    given, folder = _named(graphs), Path(out)
+    if not 2 <= seeds <= MAX_SEEDS or not given:
+        raise InputError(f"a comparison needs a graph and 2 to {MAX_SEEDS} seeds")
+    first = next(iter(given.values()))
+    if isinstance(first, str | os.PathLike) and (Path(first) / JOB).exists():
+        data = read_job(Path(first), "search")["data"] if data is None else data
+        settings = inherited_settings(Path(first), overrides) if settings is None else settings
+    chosen = {name: graph_from(graph) for name, graph in given.items()}
+    for name, graph in baselines_for(next(iter(chosen.values()))).items() if baselines else ():
+        chosen[name if name not in chosen else f"{name}-baseline"] = graph
+    lead = next(iter(chosen.values()))
+    own = dict(models or {})
+    if any(isinstance(model, torch.nn.Module) for model in own.values()):
+        raise InputError("models: each seed builds its own, so give factories, not modules")
+    own |= {f"twin of {name}": own[name] for name in lead.nodes if name in own}
+    nodes = [item for graph in chosen.values() for item in all_nodes(graph)]
+    setup = Setup(
+        "digits" if data is None else data,
+        settings_from(settings, overrides),
+        nodes,
+        models=own,
+        allow_code=allow_code,
+        callbacks=callbacks,
+    )
+    for name, graph in chosen.items():
+        check_graph(setup, graph, given.get(name, graph))
+    limit = setup.limit(parallel, nodes, len(lead.nodes))
+    waiting = deque((name, setup.settings.seed + k) for k in range(seeds) for name in chosen)
+
+    def job() -> Task[bool]:
+        if not waiting:
+            return False
+        name, seed = waiting.popleft()
+        try:
+            yield from train_graph(setup, chosen[name], _run_folder(folder, name, seed), seed, f"{name}, seed {seed}")
+        except torch.OutOfMemoryError:
+            waiting.appendleft((name, seed))
+            raise
+        return True
+
+    identity = setup.identity() | {"graphs": {name: graph_identity(setup, graph) for name, graph in chosen.items()}}
+    about = {"data": setup.data.name, "graphs": {name: g.in_full() for name, g in chosen.items()}, "given": len(given)}
+    with exclusive(folder), setup.running():
+        enter(folder, "compare", identity, about)
+        drive(job, limit, setup.stop)
+        comparison = Comparison.read(folder)
+        assert comparison is not None
+        record = {key: value for key, value in asdict(comparison).items() if key != "folder"}
+        for name, gains in comparison.gains.items():
+            for other, gain in gains.items():
+                record["gains"][name][other]["within_noise"] = gain.within_noise
+        write_record(folder / RESULT, {"measured_at": "last epoch", "confidence": 0.95, **record})
+    return comparison

@@ -1,0 +1,45 @@
+"""What an epoch's readings mean. A row is one step: each edge's loss, then each node's and the ensemble's accuracy."""
+
+import torch
+from torch import Tensor
+
+from ..errors import DivergedError
+from ..graph import ENSEMBLE, GATES, Graph
+from ..loss.backend import needs_correct
+
+
+def diverged(name: str, epoch: int, what: str) -> DivergedError:
+    return DivergedError(f'node "{name}" diverged in epoch {epoch}: its {what} not finite; lower --lr or its edges\' weights')
+
+
+def check_finite(graph: Graph, readings: Tensor, epoch: int) -> None:
+    """NaN soon spreads along the edges, so blame the node all of whose edges had it first."""
+    broken = ~readings[:, : len(graph.edges)].isfinite()
+    if not broken.any():
+        return
+    first = broken[broken.any(1)][0].tolist()
+    live = [(edge, bad) for edge, bad in zip(graph.edges, first, strict=True) if edge.live]
+    suspects = [edge.destination for edge, bad in live if bad] + [edge.source for edge, bad in live if bad]
+    wholly = (
+        name
+        for name in suspects
+        if name in graph.nodes and all(bad for edge, bad in live if name in (edge.source, edge.destination))
+    )
+    raise diverged(next(wholly, suspects[0]), epoch, "loss is")
+
+
+def train_accuracy(graph: Graph, readings: Tensor) -> dict[str, float]:
+    return dict(zip(graph.names, readings[:, len(graph.edges) : -1].mean(0).tolist(), strict=True))
+
+
+def mean_gates(graph: Graph, readings: Tensor, progress: Tensor) -> list[float]:
+    hits = dict(zip((*graph.names, ENSEMBLE), readings[:, len(graph.edges) :].T, strict=True))
+    means = []
+    for edge in graph.edges:
+        gate = GATES[edge.gate]
+        if gate.schedule:
+            values = torch.tensor([float(gate.schedule(at)) for at in progress])
+        else:
+            values = gate.base + gate.slope * progress
+        means.append(float((values * hits[edge.source] if needs_correct(edge) else values).mean()))
+    return means

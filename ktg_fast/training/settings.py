@@ -1,0 +1,70 @@
+"""A job's settings. What the user leaves out comes from one of the papers' recipes, and from the data."""
+
+import os
+from collections.abc import Mapping
+from typing import Annotated, Any, Literal
+
+from pydantic import Field
+
+from ..data import Augmentation, Data
+from ..data.dataset import MAX_SIDE, Size
+from ..files import PathLike
+from ..graph import Optimization
+from ..graph.document_model import AnyCase
+from ..models import Blueprint
+
+SMALL = 64  # pictures up to this side are padded and cropped, as CIFAR's are
+RECIPES: dict[str, dict[str, Any]] = {
+    "accv": {"epochs": 200, "milestones": (60, 120, 180), "batch_size": 64},
+    "eccv": {"epochs": 300, "milestones": (150, 225), "batch_size": 16, "nesterov": False, "weight_decay": 1e-4},
+}
+_FOR_SMALL_PICTURES: dict[str, dict[str, Any]] = {"eccv": {"batch_size": 128, "padding": "zeros", "normalize": True}}
+
+
+class Settings(Optimization):
+    recipe: Annotated[Literal["accv", "eccv"], AnyCase] = "accv"
+    epochs: int = Field(200, ge=1, le=100_000)
+    batch_size: int = Field(64, ge=2, le=65_536)
+    seed: int = Field(0, ge=0, lt=2**63)
+    device: str = "auto"
+    precision: Annotated[Literal["auto", "bf16", "fp32"], AnyCase] = "auto"
+    deterministic: bool = False
+    image_size: int | None = Field(None, ge=4, le=MAX_SIDE)
+    augment: Annotated[Literal["auto", "shift", "crop", "none"], AnyCase] = "auto"
+    flip: bool | None = None
+    padding: Annotated[Literal["reflection", "zeros"], AnyCase] = "reflection"
+    normalize: bool = False
+
+    @property
+    def augmentation(self) -> Augmentation:
+        assert self.augment != "auto", "resolve the settings first"
+        return Augmentation(self.augment, bool(self.flip), self.padding)
+
+    def size_for(self, data: Data, blueprints: list[Blueprint]) -> Size:
+        """The size that the nodes see."""
+        side = self.image_size or max((b.design_size for b in blueprints if b.needs_size), default=None)
+        if side is None and data.photographs and min(data.size) > SMALL:
+            side = min(min(data.size), max(b.design_size for b in blueprints))
+        return (side, side) if side else data.size
+
+    def resolved(self, data: Data, size: Size) -> "Settings":
+        """With the recipe's values filled in, and its schedule scaled to `epochs`."""
+        small = min(*size, *data.size) <= SMALL
+        given, recipe = self.to_dict(), RECIPES[self.recipe]
+        values = self.in_full() | recipe | (_FOR_SMALL_PICTURES.get(self.recipe, {}) if small else {}) | given
+        if given.get("milestones") is None:
+            values["milestones"] = [-(-at * values["epochs"] // recipe["epochs"]) for at in recipe["milestones"]]
+        if self.augment == "auto":
+            values["augment"] = "shift" if small else "crop"
+        if self.flip is None:
+            values["flip"] = data.flip and self.augment != "none"
+        return Settings.from_dict(values)
+
+
+SettingsLike = Settings | Mapping[str, Any] | PathLike | None
+
+
+def settings_from(settings: SettingsLike, overrides: Mapping[str, Any]) -> Settings:
+    """Settings from an object, a mapping or a file, with `overrides` on top."""
+    base = Settings.load(settings) if isinstance(settings, str | os.PathLike) else Settings.from_dict(settings)
+    return Settings.from_dict(base.to_dict() | dict(overrides))

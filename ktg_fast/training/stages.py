@@ -1,0 +1,141 @@
+"""Stages: one graph's result is a later one's frozen teacher. Pre-training a teacher is such a stage."""
+
+from collections import Counter
+from collections.abc import Iterator
+from pathlib import Path
+from typing import Any
+
+from .. import __version__
+from ..errors import InputError, Interrupted
+from ..files import digest
+from ..graph import LABEL, Graph, Node
+from ..models.weights import DamagedFile, State
+from ..seeding import derive_seed
+from .checkpoint import Checkpoint
+from .events import Epoch
+from .fitting import Run, fit
+from .folder import acquired, enter, exclusive, lock_in
+from .results import RESULT, Metrics, TrainResult, weights_path, write_result, write_weights
+from .scheduler import Task, pause, waited
+from .setup import Setup
+
+
+def _with_nodes(graph: Graph, nodes: dict[str, Node]) -> Graph:
+    return graph.model_copy(update={"nodes": nodes, "stages": {}})
+
+
+def in_order(graph: Graph, folder: Path | None = None) -> Iterator[tuple[str, Graph]]:
+    """Each stage and then the graph itself, named "". A node from a stage takes on that node's model.
+
+    Given the run's `folder`, it also takes that node's weights file, which exists once the stage has run.
+    """
+    graph.check_stages()
+    done: dict[str, Graph] = {}
+    for title, stage in [*graph.stages.items(), ("", graph)]:
+        nodes = dict(stage.nodes)
+        for name, node in stage.nodes.items():
+            if node.stage:
+                earlier, source = graph.origin(node)
+                origin = done[earlier].nodes[source]
+                if node.model not in (None, origin.model):
+                    raise InputError(f'node "{name}": is a {node.model}, but stage "{earlier}" trains a {origin.model}')
+                inherited: dict[str, Any] = {key: getattr(origin, key) for key in ("model", "pretrained", "normalize")}
+                if folder is not None:
+                    inherited["weights"] = weights_path(folder / "stages" / earlier, source).resolve()
+                nodes[name] = node.model_copy(update=inherited)
+        done[title] = _with_nodes(stage, nodes)
+        yield title, done[title]
+
+
+def all_nodes(graph: Graph) -> list[tuple[str, Node]]:
+    return [item for _, stage in in_order(graph) for item in stage.nodes.items()]
+
+
+def graph_identity(setup: Setup, graph: Graph) -> dict[str, Any]:
+    """Also checks the whole graph, stages included."""
+    described = {}
+    for title, stage in in_order(graph):
+        try:
+            setup.check(stage)
+        except InputError as error:
+            raise InputError(f'stage "{title}": {error}' if title else str(error)) from error
+        nodes = {name: setup.node_identity(name, node) for name, node in stage.nodes.items()}
+        described[title] = stage.model_dump(mode="json", by_alias=True, exclude={"nodes", "stages"})
+        described[title] |= {"order": stage.names, "nodes": nodes}
+    return described.pop("") | {"stages": described}
+
+
+def train_graph(setup: Setup, graph: Graph, folder: Path, seed: int, name: str) -> Task[TrainResult]:
+    """Train the stages and then the graph, into `folder`. Whatever has finished there is not run again."""
+    identity = setup.identity() | {"graph": graph_identity(setup, graph)}
+    identity["settings"]["seed"] = seed
+    with exclusive(folder):
+        enter(folder, "train", identity, {"data": setup.data.name, "graph": graph.in_full()})
+        if not (folder / RESULT).exists():
+            graph.save(folder / "graph.yaml")
+            setup.settings.model_copy(update={"seed": seed, "device": "auto"}).save(folder / "settings.yaml")
+            for title, stage in in_order(graph, folder):
+                place = folder / "stages" / title if title else folder
+                if title and (place / RESULT).exists():
+                    continue
+                if title:
+                    enter(place, "train", {"stage": title}, {"data": setup.data.name, "graph": stage.in_full()})
+                stage_seed = derive_seed(seed, "stage", title) if title else seed
+                yield from _train_stage(setup, stage, place, stage_seed, f"{name}: {title}" if title else name)
+        Checkpoint(folder).remove()
+        return TrainResult.read(folder)
+
+
+def _train_stage(setup: Setup, graph: Graph, folder: Path, seed: int, name: str) -> Task[None]:
+    metrics = Metrics(folder)
+
+    def record(history: list[Epoch]) -> Task[bool]:
+        yield from waited(setup.background(metrics.write, history))
+        return True
+
+    teachers = yield from teachers_for(setup, graph, seed)
+    fitted = yield from fit(setup, Run(name, graph, seed, folder, teachers, on_history=record))
+    yield from waited(setup.background(write_result, setup, graph, seed, fitted, folder))
+    Checkpoint(folder).remove()
+
+
+def teachers_for(setup: Setup, graph: Graph, seed: int) -> Task[dict[str, State]]:
+    """Weights for each frozen node that brings none. Two of one model are two teachers, with their own seeds."""
+    teachers, seen = {}, Counter[str]()
+    for name in graph.frozen:
+        node = graph.nodes[name]
+        if setup.needs_teaching(name, node):
+            model = setup.models.blueprints.of(name, node).name
+            teachers[name] = yield from _teacher(setup, name, node, derive_seed(seed, "teacher", model, seen[model]))
+            seen[model] += 1
+    return teachers
+
+
+def _teacher(setup: Setup, name: str, node: Node, seed: int) -> Task[State]:
+    """Train the node alone on the labels, once for all that goes into it, however many runs and processes ask."""
+    model = setup.models.of(name, node)
+    alone = node.model_copy(update={"layer": None, "batch_stats": False})
+    job = setup.identity()
+    made_from = job["settings"] | {"seed": seed, "precision": setup.pool.batches.precision}
+    key = digest(__version__, job["data"]["train"], made_from, setup.node_identity(name, alone), model.traits.fingerprint)
+    folder = setup.teachers / key
+    path, lock = folder / "teacher.safetensors", lock_in(folder)
+    while True:
+        if path.exists():
+            try:
+                return setup.models.stored(model, path)
+            except DamagedFile:
+                path.unlink(missing_ok=True)
+        if not acquired(lock):
+            if setup.stop.is_set():
+                raise Interrupted
+            yield from pause(0.1)
+            continue
+        try:
+            if not path.exists():
+                graph = Graph.from_dict({"nodes": {name: alone}, "edges": [{"from": LABEL, "to": name}]})
+                fitted = yield from fit(setup, Run(f"teacher {model.blueprint.name}", graph, seed, folder, rungs=frozenset()))
+                yield from waited(setup.background(write_weights, setup, path, name, alone, fitted.weights[name]))
+                Checkpoint(folder).remove()
+        finally:
+            lock.release()
