@@ -67,8 +67,8 @@ def check_format(version: object, place: object) -> None:
         raise InputError(f"{place}: has format {version}, and this ktg_fast reads up to {FORMAT}; upgrade ktg_fast")
 
 
-def write_record(path: Path, record: dict[str, Any]) -> None:
-    write_file(path, json.dumps({"format": FORMAT, **record}, indent=1, ensure_ascii=False) + "\n")
+def write_record(path: Path, record: dict[str, Any], compact: bool = False) -> None:
+    write_file(path, json.dumps({"format": FORMAT, **record}, indent=None if compact else 1, ensure_ascii=False) + "\n")
 
 
 def read_record(path: Path) -> dict[str, Any]:

@@ -30,16 +30,18 @@ def executor_for(device: torch.device, nodes_at_once: int | None = None) -> Exec
     return CpuExecutor(max(1, core_count() // nodes_at_once) if nodes_at_once else 1)
 
 
+def map_size(name: str, traits: Traits) -> tuple[int, int]:
+    if traits.map_size is None:
+        raise InputError(f'node "{name}": has an attention edge but no feature map; name a `layer` that gives one')
+    return traits.map_size
+
+
 def slot_specs(
     graph: Graph, models: Mapping[str, tuple[str, object, Traits]], optimization: Mapping[str, Optimization]
 ) -> list[SlotSpec]:
     """A spec for each node. `models` gives each node's model: its name, its identity and its traits."""
-    sizes = {}
-    for name in graph.attending:
-        if (size := models[name][2].map_size) is None:
-            raise InputError(f'node "{name}": has an attention edge but no feature map; name a `layer` that gives one')
-        sizes[name] = size
-    common = common_size(graph, sizes.values()) if sizes else None
+    sizes = {name: map_size(name, models[name][2]) for name in graph.attending}
+    common = common_size(graph.attention.windows, sizes.values()) if sizes else None
     trained, own_losses = graph.trained, graph.has_own_losses
     return [
         SlotSpec(

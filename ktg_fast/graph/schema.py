@@ -5,7 +5,15 @@ from collections.abc import Mapping
 from pathlib import Path
 from typing import Annotated, Any, Literal, Self
 
-from pydantic import AfterValidator, BeforeValidator, Field, ValidationInfo, field_serializer, field_validator, model_validator
+from pydantic import (
+    AfterValidator,
+    BeforeValidator,
+    Field,
+    ValidationInfo,
+    field_serializer,
+    field_validator,
+    model_validator,
+)
 
 from ..errors import InputError, unknown
 from .document_model import AnyCase, DocumentModel, Frozen, FrozenDict, Listed, Text
@@ -189,11 +197,10 @@ class Graph(DocumentModel):
             found |= new
         return found
 
-    def check_informed(self, given: tuple[str, ...] = ()) -> None:
-        """Refuse a target that can learn nothing. `given` nodes bring weights of their own."""
+    def is_informed(self, given: tuple[str, ...] = ()) -> bool:
+        """Whether a label or a teacher reaches the target. `given` nodes bring weights of their own."""
         started = [name for name, node in self.nodes.items() if node.weights or node.stage or node.pretrained]
-        if not self.upstream(self.target) & {LABEL, *self.frozen, *started, *given}:
-            raise InputError(f'no label or teacher reaches the target "{self.target}"; add an edge from `label`')
+        return bool(self.upstream(self.target) & {LABEL, *self.frozen, *started, *given})
 
     def origin(self, node: Node) -> tuple[str, str]:
         """The stage, and the node in it, that `stage: NAME` or `stage: NAME/NODE` means."""

@@ -7,7 +7,6 @@ import torch
 from torch import Tensor
 
 from ..errors import InputError
-from ..graph import Graph
 from ..hardware import uses_triton
 
 
@@ -23,11 +22,11 @@ def attention_map(features: Tensor, power: float = 2.0) -> Tensor:
     return (features.square() if power == 2 else features.abs().pow(power)).mean(1)
 
 
-def common_size(graph: Graph, sizes: Iterable[Sequence[int]]) -> tuple[int, int]:
+def common_size(windows: Sequence[int], sizes: Iterable[Sequence[int]]) -> tuple[int, int]:
     """The least height and width of the maps that attention edges touch. Every window must fit it."""
     heights, widths = zip(*sizes, strict=True)
     height, width = min(heights), min(widths)
-    for window in graph.attention.windows:
+    for window in windows:
         if window > min(height, width):
             raise InputError(
                 f"attention: window {window} is larger than the {height}×{width} maps; "

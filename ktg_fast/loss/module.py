@@ -49,6 +49,7 @@ class GraphLoss(nn.Module):
             if "label_smoothing" in node.training.model_fields_set:
                 self._smoothing[index] = node.training.label_smoothing
         self._names, self._edges = graph.names, len(graph.edges)
+        self._windows = graph.attention.windows
         self._attending = [graph.names.index(name) for name in graph.attending]
         self._own = OwnLosses(graph) if graph.has_own_losses else None
         # Not buffers: a parent's .half() would round the tables, and DDP would broadcast them every step.
@@ -145,7 +146,7 @@ class GraphLoss(nn.Module):
         if maps is None:
             raise InputError("the graph has attention edges; pass `maps=`")
         touched = self._check_each("maps", maps, self._attending, 3)
-        size = common_size(self.graph, [value.shape[1:] for value in touched])
+        size = common_size(self._windows, [value.shape[1:] for value in touched])
         if isinstance(maps, Tensor):
             stacked = _widened(maps)
         else:

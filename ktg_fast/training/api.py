@@ -1,48 +1,25 @@
 """`train` and `distill`."""
 
 import os
-from collections.abc import Mapping, Sequence
+from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
 from ..data import DataLike
 from ..errors import InputError, unknown
 from ..files import PathLike
-from ..graph import ENSEMBLE, LABEL, Graph, preset
+from ..graph import ENSEMBLE, LABEL, Graph
+from ..graph.lookup import GraphLike, graph_from
 from ..graph.presets import TEMPERATURE
+from ..jobs import read_job
 from ..models.weights import read_tensors
 from .events import Callback
-from .folder import read_job
 from .node_models import OwnModels
-from .results import RESULT, TrainResult, weights_path
+from .records import TrainResult, finished_run, weights_path
 from .scheduler import drive_one
-from .settings import SettingsLike, settings_from
+from .settings import SettingsLike, inherited_settings, settings_from
 from .setup import Setup
 from .stages import all_nodes, graph_identity, train_graph
-
-GraphLike = Graph | Mapping[str, Any] | PathLike
-
-
-def graph_from(graph: GraphLike, models: Sequence[str] = (), nodes: int | None = None) -> Graph:
-    """A graph from an object, a mapping, a file or a preset's name. `models` replace a file's, the target's first."""
-    if isinstance(graph, str) and not Path(graph).is_file() and not Path(graph).suffix and os.sep not in graph:
-        return preset(graph, models, nodes)
-    if isinstance(graph, str | os.PathLike):
-        graph = Graph.load(Path(graph) / "best.yaml" if (Path(graph) / "best.yaml").exists() else graph)
-    graph = Graph.from_dict(graph)
-    if nodes not in (None, len(graph.nodes)):
-        raise InputError(f"the graph has {len(graph.nodes)} nodes; --nodes is for presets")
-    if not models:
-        return graph
-    if len(models) > len(graph.nodes) or graph.stages:
-        raise InputError("--models takes at most one model for each node of a graph without stages")
-    document = graph.to_dict()
-    for place, name in enumerate(sorted(graph.names, key=lambda name: name != graph.target)):
-        node, model = document["nodes"][name], models[min(place, len(models) - 1)]
-        if node.get("model") != model:
-            kept = {key: node[key] for key in ("batch_stats", "training", "penalty") if key in node}
-            document["nodes"][name] = {"model": model, **kept}
-    return Graph.from_dict(document)
 
 
 def train(
@@ -94,13 +71,6 @@ def check_graph(setup: Setup, graph: Graph, origin: GraphLike) -> None:
         raise
 
 
-def finished_run(folder: Path) -> TrainResult:
-    read_job(folder, "train")
-    if not (folder / RESULT).exists():
-        raise InputError(f"{folder}: has not finished; run its command again to continue it")
-    return TrainResult.read(folder)
-
-
 def distill(
     run: PathLike,
     model: str | None = None,
@@ -115,8 +85,8 @@ def distill(
 
     The model, data and settings default to the run's own.
     """
-    folder = Path(run)
-    result = finished_run(folder)
+    result = finished_run(Path(run))
+    folder = result.folder
     ensemble = result.ensemble or {"members": [result.target], "combine": "logits"}
     members = {name: {"model": result.nodes[name]["model"], "weights": weights_path(folder, name)} for name in ensemble["members"]}
     student = "student"
@@ -130,13 +100,3 @@ def distill(
     if settings is None:
         settings = inherited_settings(folder, options)
     return train(graph, read_job(folder)["data"] if data is None else data, out, settings, **options)
-
-
-def inherited_settings(folder: Path, overrides: Mapping[str, Any]) -> dict[str, Any]:
-    """The settings that the job in `folder` used. If the epochs change, its milestones scale with them."""
-    used = read_job(folder)["identity"].get("settings") or read_job(folder.parent.parent)["identity"]["settings"]
-    settings = {key: value for key, value in used.items() if key != "shape"}
-    if used["shape"][1] == used["shape"][2]:
-        settings["image_size"] = used["shape"][1]
-    epochs = settings_from(settings, {"epochs": overrides.get("epochs", used["epochs"])}).epochs
-    return settings | {"milestones": [-(-at * epochs // used["epochs"]) for at in used["milestones"]]}

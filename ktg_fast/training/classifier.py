@@ -18,13 +18,12 @@ from ..errors import InputError, import_extra, unknown
 from ..files import FORMAT, PathLike, replacing
 from ..graph import ENSEMBLE, Node
 from ..hardware import core_count, pick_device, pick_precision
+from ..jobs import read_job
 from ..loss.terms import ensemble_logits
 from ..models import Network
 from ..models.weights import fitted, read_tensors, write_tensors
-from .api import finished_run
-from .folder import read_job
 from .node_models import Blueprints, OwnModels
-from .results import weights_path
+from .records import finished_run, weights_path
 
 _BATCH_PIXELS = 1 << 18
 
@@ -56,8 +55,8 @@ class Classifier(nn.Module):
         allow_code: bool = False,
     ) -> "Classifier":
         """`node` is a node's name or "ensemble", and defaults to the run's target."""
-        folder = Path(run)
-        result, blueprints = finished_run(folder), Blueprints(models, allow_code)
+        result, blueprints = finished_run(Path(run)), Blueprints(models, allow_code)
+        folder = result.folder
         ensemble = result.ensemble or {"members": list(result.nodes), "combine": "logits"}
         node = node or result.target
         if node != ENSEMBLE and node not in result.nodes:

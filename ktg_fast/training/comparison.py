@@ -1,11 +1,9 @@
 """`compare`: graphs beside the known methods, over several seeds."""
 
-import math
 import os
-import statistics
 from collections import deque
 from collections.abc import Mapping, Sequence
-from dataclasses import asdict, dataclass
+from dataclasses import asdict
 from pathlib import Path
 from typing import Any
 
@@ -15,72 +13,20 @@ from ..data import DataLike
 from ..errors import InputError
 from ..files import PathLike, write_record
 from ..graph import ENSEMBLE, LABEL, Graph, preset
+from ..graph.lookup import GraphLike, graph_from
 from ..graph.presets import TEMPERATURE
-from .api import GraphLike, check_graph, graph_from, inherited_settings
+from ..jobs import JOB, RESULT, enter, exclusive, read_job
+from .api import check_graph
 from .events import Callback
-from .folder import JOB, enter, exclusive, read_job
+from .gains import Comparison, run_folder
 from .node_models import OwnModels
-from .results import RESULT, TrainResult
 from .scheduler import Task, drive
-from .settings import SettingsLike, settings_from
+from .settings import SettingsLike, inherited_settings, settings_from
 from .setup import Setup
 from .stages import all_nodes, graph_identity, in_order, train_graph
 
 BASELINES = ("alone", "distillation", "mutual")
 MAX_SEEDS = 1000
-
-
-@dataclass(frozen=True)
-class Estimate:
-    """A mean over seeds, and the half-width of its 95% Student's t interval."""
-
-    values: list[float]
-    mean: float
-    interval: float
-
-    @classmethod
-    def of(cls, values: Sequence[float]) -> "Estimate":
-        from scipy.special import stdtrit
-
-        spread = statistics.stdev(values) / math.sqrt(len(values))
-        return cls(list(values), statistics.fmean(values), float(stdtrit(len(values) - 1, 0.975)) * spread)
-
-    @property
-    def within_noise(self) -> bool:
-        return abs(self.mean) <= self.interval
-
-
-@dataclass(frozen=True)
-class Comparison:
-    """Last-epoch accuracy on `split`. `gains[a][b]` is a's accuracy less b's, paired by seed."""
-
-    folder: Path
-    split: str
-    seeds: list[int]
-    accuracy: dict[str, Estimate]
-    gains: dict[str, dict[str, Estimate]]
-
-    @classmethod
-    def read(cls, folder: Path) -> "Comparison | None":
-        """From the seeds that every graph has finished, or None while those are fewer than two."""
-        job = read_job(folder, "compare")
-        names, first = list(job["graphs"]), job["identity"]["settings"]["seed"]
-        seeds = []
-        while all((_run_folder(folder, name, first + len(seeds)) / RESULT).exists() for name in names):
-            seeds.append(first + len(seeds))
-        if len(seeds) < 2:
-            return None
-        runs = {name: [TrainResult.read(_run_folder(folder, name, seed)) for seed in seeds] for name in names}
-        values = {name: [run.accuracy for run in results] for name, results in runs.items()}
-        gains = {
-            a: {b: Estimate.of([x - y for x, y in zip(values[a], values[b], strict=True)]) for b in names[i + 1 :]}
-            for i, a in enumerate(names[: min(job["given"], len(names) - 1)])
-        }
-        return cls(folder, runs[names[0]][0].split, seeds, {n: Estimate.of(v) for n, v in values.items()}, gains)
-
-
-def _run_folder(folder: Path, name: str, seed: int) -> Path:
-    return folder / "runs" / name / f"seed{seed}"
 
 
 def baselines_for(graph: Graph) -> dict[str, Graph]:
@@ -146,7 +92,7 @@ def compare(
         raise InputError(f"a comparison needs a graph and 2 to {MAX_SEEDS} seeds")
     first = next(iter(given.values()))
     if isinstance(first, str | os.PathLike) and (Path(first) / JOB).exists():
-        data = read_job(Path(first), "search")["data"] if data is None else data
+        data = read_job(Path(first))["data"] if data is None else data
         settings = inherited_settings(Path(first), overrides) if settings is None else settings
     chosen = {name: graph_from(graph) for name, graph in given.items()}
     for name, graph in baselines_for(next(iter(chosen.values()))).items() if baselines else ():
@@ -175,7 +121,7 @@ def compare(
             return False
         name, seed = waiting.popleft()
         try:
-            yield from train_graph(setup, chosen[name], _run_folder(folder, name, seed), seed, f"{name}, seed {seed}")
+            yield from train_graph(setup, chosen[name], run_folder(folder, name, seed), seed, f"{name}, seed {seed}")
         except torch.OutOfMemoryError:
             waiting.appendleft((name, seed))
             raise

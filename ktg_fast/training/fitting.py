@@ -32,7 +32,7 @@ class Run:
     seed: int
     folder: Path  # for its checkpoint
     teachers: Mapping[str, State] = field(default_factory=dict)  # of the frozen nodes that name no weights
-    rungs: frozenset[int] | None = None  # if set, only the target is measured, at these epochs and the last
+    rungs: frozenset[int] | None = None  # if set, only these epochs before the last are measured, and only the target
     on_history: Callable[[list[Epoch]], Task[bool]] | None = None  # after each epoch; False ends the run
 
 
@@ -92,11 +92,10 @@ class _Fitting:
         self.checkpoint = Checkpoint(run.folder)
         self.step, self.history = 0, list[Epoch]()
 
-        objective = self.graph.members if self.graph.target == ENSEMBLE else (self.graph.target,)
         shape = len(setup.held_out.split), len(setup.data.classes)
-        self.logits = {n: torch.empty(shape, device=setup.device) for n in (objective if run.rungs is not None else self.graph.names)}
+        self.logits = {n: torch.empty(shape, device=setup.device) for n in self.graph.names}
         self.labels = setup.held_out.labels()
-        self.measured_frozen = False
+        self.measured = set[str]()
         self.starts = self._starts()
         self.size = sum(2 * v.nbytes for s, w in zip(lane.slots, self.starts, strict=True) if s.trained for v in w.values())
 
@@ -116,11 +115,11 @@ class _Fitting:
             epoch, started = len(self.history) + 1, time.monotonic()
             if self.graph.trained:
                 yield from self._train(epoch)
-            measures = self.run.rungs is None or epoch in self.run.rungs or epoch == self.last_epoch
-            if measures:
-                yield from self._evaluate()
+            watched = self._watched(epoch)
+            if watched:
+                yield from self._evaluate(watched)
             yield from self._join()
-            self.history.append(self._summary(epoch, measures, time.monotonic() - started))
+            self.history.append(self._summary(epoch, watched, time.monotonic() - started))
             self.setup.emit(self.history[-1])
             if self.run.on_history and not (yield from self.run.on_history(self.history)):
                 return Fitted(self.history, {}, {})
@@ -148,17 +147,23 @@ class _Fitting:
             self.setup.emit(Step(self.run.name, self.step, steps))
             yield from self._bounded(done, fill)
 
-    def _evaluate(self) -> Task[None]:
+    def _watched(self, epoch: int) -> tuple[str, ...]:
+        if self.run.rungs is None or epoch == self.last_epoch:
+            return self.graph.names
+        if epoch not in self.run.rungs:
+            return ()
+        return self.graph.members if self.graph.target == ENSEMBLE else (self.graph.target,)
+
+    def _evaluate(self, watched: tuple[str, ...]) -> Task[None]:
         feed, names = self.setup.held_out, self.graph.names
-        changed = [n for n, name in enumerate(names) if name in self.logits]
-        changed = [n for n in changed if self.lane.slots[n].trained or not self.measured_frozen]
+        changed = [names.index(name) for name in watched if name in self.graph.trained or name not in self.measured]
         fills = feed.evaluation()
         self.lane.stream.follow_caller()
         for number, fill in enumerate(fills):
             yield from self._stop_if_asked()
             part = slice(number * feed.batch_size, (number + 1) * feed.batch_size)
             yield from self._bounded(self.lane.evaluate(fill, {n: self.logits[names[n]][part] for n in changed}), fill)
-        self.measured_frozen = True
+        self.measured.update(watched)
 
     def _stop_if_asked(self) -> Task[None]:
         if self.setup.stop.is_set():
@@ -176,10 +181,10 @@ class _Fitting:
         yield from waited(self.lane.join())
         self.in_flight.clear()
 
-    def _summary(self, epoch: int, measured: bool, seconds: float) -> Epoch:
+    def _summary(self, epoch: int, watched: tuple[str, ...], seconds: float) -> Epoch:
         graph, readings = self.graph, self.readings.cpu()
         meaning.check_finite(graph, readings, epoch)
-        logits = dict(self.logits) if measured else {}
+        logits = {name: self.logits[name] for name in watched}
         for name, values in logits.items():
             if not values.isfinite().all():
                 raise meaning.diverged(name, epoch, "outputs are")

@@ -1,50 +1,21 @@
-"""The files of a training run: metrics as it goes, and weights and the result at its end."""
+"""Writing a run's weights, sample attention maps and result, at its end."""
 
-import json
-from dataclasses import asdict, dataclass
 from pathlib import Path
-from typing import Any
 
 import torch
 
 from ..data.augment import CENTRE, cut_batch
 from ..engine.slot import node_map
-from ..files import FORMAT, check_format, read_record, remove_scratch, storing, write_file, write_record
+from ..files import remove_scratch, write_record
 from ..graph import ENSEMBLE, Graph, Node
+from ..jobs import RESULT
 from ..models.weights import State, write_tensors
 from ..seeding import seeded
-from .events import Epoch
 from .fitting import Fitted
+from .records import SAMPLES, weights_path
 from .setup import Setup
 
-RESULT = "result.json"
-METRICS = "metrics.jsonl"
-SAMPLES = "samples.safetensors"
 _SAMPLE_COUNT = 8
-
-
-@dataclass(frozen=True)
-class TrainResult:
-    """Accuracies are fractions, at the last epoch, on `split`."""
-
-    folder: Path
-    target: str
-    accuracy: float
-    split: str
-    nodes: dict[str, dict[str, Any]]  # each node's accuracy, model, and whether it was frozen
-    ensemble: dict[str, Any] | None  # its accuracy, members and how they are combined
-    disagreement: list[list[float]]  # the share of images on which two nodes name different classes
-    epochs: int
-    seed: int
-
-    @classmethod
-    def read(cls, folder: Path) -> "TrainResult":
-        record = read_record(folder / RESULT)
-        return cls(folder, **{key: record[key] for key in cls.__dataclass_fields__ if key != "folder"})
-
-
-def weights_path(folder: Path, name: str) -> Path:
-    return folder / "weights" / f"{name}.safetensors"
 
 
 def write_weights(setup: Setup, path: Path, name: str, node: Node, state: State) -> None:
@@ -61,32 +32,6 @@ def write_weights(setup: Setup, path: Path, name: str, node: Node, state: State)
     }
     remove_scratch(path)
     write_tensors(path, state, notes)
-
-
-class Metrics:
-    """A line for each epoch. A resumed run first rewrites the file from its checkpoint."""
-
-    def __init__(self, folder: Path) -> None:
-        self._path, self._started = folder / METRICS, False
-
-    def write(self, history: list[Epoch]) -> None:
-        new = history[-1:] if self._started else history
-        text = "".join(json.dumps({"format": FORMAT, **asdict(epoch)}, ensure_ascii=False) + "\n" for epoch in new)
-        if self._started:
-            with storing(self._path), self._path.open("ab") as file:
-                file.write(text.encode())
-        else:
-            write_file(self._path, text)
-            self._started = True
-
-
-def read_metrics(folder: Path) -> list[Epoch]:
-    path, history = folder / METRICS, []
-    for line in path.read_bytes().split(b"\n")[:-1] if path.exists() else []:  # a running job's last may be torn
-        record = json.loads(line)
-        check_format(record.pop("format", None), path)
-        history.append(Epoch(**record))
-    return history
 
 
 def write_result(setup: Setup, graph: Graph, seed: int, fitted: Fitted, folder: Path) -> None:

@@ -2,6 +2,7 @@
 
 import os
 from collections.abc import Mapping
+from pathlib import Path
 from typing import Annotated, Any, Literal
 
 from pydantic import Field
@@ -11,14 +12,9 @@ from ..data.dataset import MAX_SIDE, Size
 from ..files import PathLike
 from ..graph import Optimization
 from ..graph.document_model import AnyCase
+from ..jobs import read_job
 from ..models import Blueprint
-
-SMALL = 64  # pictures up to this side are padded and cropped, as CIFAR's are
-RECIPES: dict[str, dict[str, Any]] = {
-    "accv": {"epochs": 200, "milestones": (60, 120, 180), "batch_size": 64},
-    "eccv": {"epochs": 300, "milestones": (150, 225), "batch_size": 16, "nesterov": False, "weight_decay": 1e-4},
-}
-_FOR_SMALL_PICTURES: dict[str, dict[str, Any]] = {"eccv": {"batch_size": 128, "padding": "zeros", "normalize": True}}
+from .recipes import FOR_SMALL_PICTURES, RECIPES, SMALL, scaled
 
 
 class Settings(Optimization):
@@ -51,9 +47,9 @@ class Settings(Optimization):
         """With the recipe's values filled in, and its schedule scaled to `epochs`."""
         small = min(*size, *data.size) <= SMALL
         given, recipe = self.to_dict(), RECIPES[self.recipe]
-        values = self.in_full() | recipe | (_FOR_SMALL_PICTURES.get(self.recipe, {}) if small else {}) | given
+        values = self.in_full() | recipe | (FOR_SMALL_PICTURES.get(self.recipe, {}) if small else {}) | given
         if given.get("milestones") is None:
-            values["milestones"] = [-(-at * values["epochs"] // recipe["epochs"]) for at in recipe["milestones"]]
+            values["milestones"] = scaled(recipe["milestones"], recipe["epochs"], values["epochs"])
         if self.augment == "auto":
             values["augment"] = "shift" if small else "crop"
         if self.flip is None:
@@ -68,3 +64,13 @@ def settings_from(settings: SettingsLike, overrides: Mapping[str, Any]) -> Setti
     """Settings from an object, a mapping or a file, with `overrides` on top."""
     base = Settings.load(settings) if isinstance(settings, str | os.PathLike) else Settings.from_dict(settings)
     return Settings.from_dict(base.to_dict() | dict(overrides))
+
+
+def inherited_settings(folder: Path, overrides: Mapping[str, Any]) -> dict[str, Any]:
+    """The settings that the job in `folder` used. If the epochs change, its milestones scale with them."""
+    used = read_job(folder)["identity"].get("settings") or read_job(folder.parent.parent)["identity"]["settings"]
+    settings = {key: value for key, value in used.items() if key != "shape"}
+    if used["shape"][1] == used["shape"][2]:
+        settings["image_size"] = used["shape"][1]
+    epochs = settings_from(settings, {"epochs": overrides.get("epochs", used["epochs"])}).epochs
+    return settings | {"milestones": scaled(used["milestones"], used["epochs"], epochs)}

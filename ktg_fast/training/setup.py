@@ -107,7 +107,9 @@ class Setup:
 
     def check(self, graph: Graph) -> None:
         """Raise now whatever training this graph would raise later."""
-        graph.check_informed(tuple(n for n, node in graph.nodes.items() if self.models.blueprints.instance(n, node)))
+        given = tuple(n for n, node in graph.nodes.items() if self.models.blueprints.instance(n, node) is not None)
+        if not graph.is_informed(given):
+            raise InputError(f'no label or teacher reaches the target "{graph.target}"; add an edge from `label`')
         GraphLoss(graph)
         self.specs(graph)
         for name, node in graph.nodes.items():
@@ -165,7 +167,7 @@ class Setup:
             torch.cuda.empty_cache()
 
     @contextmanager
-    def running(self) -> Iterator[None]:
+    def running(self, keep_slots: bool = False) -> Iterator[None]:
         """Signals and PyTorch's global switches belong to the job while it runs."""
         cudnn, deterministic = torch.backends.cudnn, self.settings.deterministic
         before = cudnn.benchmark, torch.are_deterministic_algorithms_enabled()
@@ -175,11 +177,13 @@ class Setup:
         if on_cuda and deterministic:
             os.environ.setdefault("CUBLAS_WORKSPACE_CONFIG", ":4096:8")
             torch.use_deterministic_algorithms(True)
+        self.stop.clear()
         try:
             with stopping_on_signals(self.stop), torch.cuda.device(self.device.index if on_cuda else -1):
                 yield
         finally:
-            self._free_slots()
+            if not keep_slots:
+                self._free_slots()
             if on_cuda:
                 cudnn.benchmark = before[0]
                 torch.use_deterministic_algorithms(before[1])

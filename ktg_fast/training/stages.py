@@ -9,13 +9,14 @@ from .. import __version__
 from ..errors import InputError, Interrupted
 from ..files import digest
 from ..graph import LABEL, Graph, Node
+from ..jobs import RESULT, acquired, enter, exclusive, lock_in
 from ..models.weights import DamagedFile, State
 from ..seeding import derive_seed
 from .checkpoint import Checkpoint
 from .events import Epoch
 from .fitting import Run, fit
-from .folder import acquired, enter, exclusive, lock_in
-from .results import RESULT, Metrics, TrainResult, weights_path, write_result, write_weights
+from .records import Metrics, TrainResult, weights_path
+from .results import write_result, write_weights
 from .scheduler import Task, pause, waited
 from .setup import Setup
 

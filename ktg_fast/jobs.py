@@ -8,12 +8,13 @@ from typing import Any
 
 from filelock import FileLock, Timeout
 
-from .. import __version__
-from ..errors import InputError
-from ..files import read_record, storing, write_record
+from . import __version__
+from .errors import InputError
+from .files import read_record, storing, write_record
 
 JOB = "job.json"
-_OURS = ("result.json", "graph.yaml", "settings.yaml", "best.yaml", "metrics.jsonl", "weights", "stages", "trials", "runs")
+RESULT = "result.json"
+_OURS = (RESULT, "graph.yaml", "settings.yaml", "best.yaml", "metrics.jsonl", "weights", "stages", "trials", "runs")
 
 
 def lock_in(folder: Path, name: str = ".lock") -> FileLock:

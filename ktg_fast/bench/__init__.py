@@ -1,0 +1,1 @@
+"""The baselines that the engine is timed and checked against."""

@@ -1,0 +1,94 @@
+"""Options that several commands share. They arrive as text, and the library checks them as it checks a file's."""
+
+import inspect
+import sys
+from collections.abc import Callable
+from pathlib import Path
+from typing import Annotated, Any
+
+import typer
+
+Data = Annotated[str, typer.Option(help="A data set's name, an .npz file or a folder of images.")]
+InheritedData = Annotated[str | None, typer.Option(help="A data set's name, an .npz file or a folder. Default: the job's own.")]
+Out = Annotated[Path, typer.Option(help="The job's folder. The same command on the same folder resumes it.")]
+Job = Annotated[Path, typer.Argument(help="A folder that was given as --out.", metavar="DIR")]
+GraphName = Annotated[str, typer.Argument(help="A graph file, a preset's name or a search's folder.", metavar="GRAPH")]
+Models = Annotated[str | None, typer.Option(help="Models, separated by commas, the target's first.")]
+Nodes = Annotated[int | None, typer.Option(help="How many nodes a preset has.")]
+SettingsFile = Annotated[Path | None, typer.Option("--settings", help="A settings file. Flags override it.")]
+AllowCode = Annotated[bool, typer.Option("--allow-code", help="Import the package.module:factory models that files name.")]
+Device = Annotated[str, typer.Option(help="auto, cpu, cuda or cuda:N.")]
+
+SETTINGS = {
+    "recipe": "accv or eccv: the defaults for all of these. Default: accv, or eccv in an ensemble search.",
+    "epochs": "The schedule scales with it. Default: 200 (accv), 300 (eccv).",
+    "batch_size": "Default: 64 (accv), 128 or 16 (eccv, by image size).",
+    "seed": "Default: 0.",
+    "device": "auto, cpu, cuda or cuda:N.",
+    "precision": "auto, bf16 or fp32. auto is bf16 where the hardware has it.",
+    "deterministic": "Make CUDA results repeat bit for bit.",
+    "optimizer": "sgd, adamw or another torch.optim class.",
+    "lr": "Default: 0.1 for SGD, else 0.001, and a tenth of that for pretrained models.",
+    "momentum": "Default: 0.9.",
+    "weight_decay": "Default: 5e-4 (accv), 1e-4 (eccv).",
+    "schedule": "step, cosine, polynomial, inverse or constant.",
+    "milestones": "Epochs at whose start the rate falls, such as 13,18.",
+    "warmup": "Epochs of linear warm-up.",
+    "label_smoothing": "Default: 0.",
+    "image_size": "Default: follows the data and the models.",
+    "augment": "auto, shift, crop or none.",
+    "flip": "Mirror images at random. Default: follows the data.",
+}
+STRATEGY = {
+    "trials": "Default: 1,500 (accv), 6,000 (eccv).",
+    "minutes": "Start no trial after this long.",
+    "sampler": "random or tpe.",
+    "pruner": "halving, hyperband or none.",
+    "first_rung": "The first epoch at which trials are cut. Default: 1.",
+    "validation": "The share of the training data that ranks trials. Default: 0.1.",
+    "shared_seeds": "Give all trials the same starting weights and batch order. Default: yes.",
+    "leaders": "How many of the best trials are rerun and keep their weights. Default: 3.",
+    "reruns": "Fresh seeds for each leader. Default: 2.",
+    "parallel": "Trials at once in each worker. Default: follows the device.",
+    "lease": "Seconds of silence after which a worker's trials go to others. Default: 120.",
+}
+_SWITCHES = {"deterministic", "flip", "shared_seeds"}
+
+
+def with_options(panel: str, helps: dict[str, str]) -> Callable[[Callable[..., None]], Callable[..., None]]:
+    """Give a command that takes **options a flag for each of `helps`."""
+
+    def add(command: Callable[..., None]) -> Callable[..., None]:
+        signature = inspect.signature(command)
+        parameters = [p for p in signature.parameters.values() if p.kind is not p.VAR_KEYWORD]
+        for name, text in helps.items():
+            option = typer.Option(help=text, rich_help_panel=panel, metavar="" if name in _SWITCHES else "X", show_default=False)
+            kind = Annotated[bool | None, option] if name in _SWITCHES else Annotated[str | None, option]
+            parameters.append(inspect.Parameter(name, inspect.Parameter.KEYWORD_ONLY, default=None, annotation=kind))
+            command.__annotations__[name] = kind
+        command.__signature__ = signature.replace(parameters=parameters)  # type: ignore[attr-defined]
+        return command
+
+    return add
+
+
+def given(options: dict[str, Any]) -> dict[str, Any]:
+    return {name: value for name, value in options.items() if value is not None}
+
+
+def look_for_code_here(allowed: bool) -> bool:
+    """A console script, unlike `python -m`, does not import from the working directory."""
+    if allowed and str(Path.cwd()) not in sys.path:
+        sys.path.append(str(Path.cwd()))
+    return allowed
+
+
+def typed_models(text: str | None) -> list[str]:
+    """Code that the user names on the command line needs no further permission."""
+    names = [name.strip() for name in (text or "").split(",") if name.strip()]
+    for name in names:
+        if look_for_code_here(":" in name):
+            from ..models import blueprint_for, register_model
+
+            register_model(name, blueprint_for(name, allow_code=True).factory)
+    return names

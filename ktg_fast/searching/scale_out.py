@@ -1,0 +1,132 @@
+"""More workers: a process for each local device, or one on each worker of a Dask cluster."""
+
+import logging
+import os
+import subprocess
+import sys
+import threading
+import uuid
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager, suppress
+from dataclasses import replace
+from pathlib import Path
+from typing import Any
+
+import cloudpickle
+import torch
+
+from ..data.sources import DATA_SETS
+from ..errors import InputError, Interrupted, KtgError, first_line, import_extra
+from ..graph import GATES
+from ..hardware import core_count
+from ..jobs import JOB
+from ..loss.extensions import EDGE_LOSSES, PENALTIES
+from ..models.registry import MODELS
+from ..training.settings import Settings
+from .plan import Plan
+from .standings import status
+from .storage import Storage
+from .worker import Worker
+
+log = logging.getLogger(__name__)
+_REGISTRIES: tuple[dict[str, Any], ...] = (GATES, MODELS, DATA_SETS, EDGE_LOSSES, PENALTIES)
+_CHILD = "from ktg_fast.searching.scale_out import child_main; child_main()"
+
+
+class Assignment:
+    """A plan for another process. It is opaque, so that Dask's logs never show the storage's password."""
+
+    def __init__(self, plan: Plan, folder: Path, storage: Storage) -> None:
+        self._registered = cloudpickle.dumps(_REGISTRIES)
+        self._job = cloudpickle.dumps((plan, folder.resolve(), storage))
+
+    def carry_out(self, wait_for_stop: Callable[[], object]) -> None:
+        for registry, entries in zip(_REGISTRIES, cloudpickle.loads(self._registered), strict=True):
+            registry.update(entries | registry)
+        worker = Worker(*cloudpickle.loads(self._job))
+
+        def watch() -> None:
+            wait_for_stop()
+            worker.setup.stop.set()
+
+        with suppress(Interrupted), worker.setup.running():
+            threading.Thread(target=watch, daemon=True).start()
+            worker.run()
+
+
+def on_device(plan: Plan, device: str) -> Plan:
+    return replace(plan, settings=Settings.from_dict(plan.settings.to_dict() | {"device": device}))
+
+
+def worker_devices(device: str, workers: int | None) -> list[str]:
+    """By default, one worker for each visible GPU."""
+    if workers is not None and not 1 <= workers <= 256:
+        raise InputError(f"workers: give 1 to 256, not {workers}")
+    gpus = torch.cuda.device_count() if device in ("auto", "cuda") else 0
+    return [f"cuda:{k % gpus}" if gpus else device for k in range(workers or gpus or 1)]
+
+
+def child_main() -> None:
+    """Stops, after saving, when the parent closes the pipe or dies."""
+    logging.basicConfig(format="worker: %(message)s")
+    try:
+        cloudpickle.load(sys.stdin.buffer).carry_out(lambda: os.read(0, 1))
+    except KtgError as error:
+        log.error("%s", error)
+        sys.exit(1)
+    except (KeyboardInterrupt, EOFError):
+        sys.exit(130)
+
+
+@contextmanager
+def local_workers(plan: Plan, folder: Path, storage: Storage, devices: Sequence[str]) -> Iterator[None]:
+    """If one of these dies, the others take over its trials."""
+    threads = max(1, core_count() // (len(devices) + 1))
+    environment = os.environ | {"OMP_NUM_THREADS": str(threads), "PYTHONPATH": os.pathsep.join(map(os.path.abspath, sys.path))}
+    children = [subprocess.Popen([sys.executable, "-c", _CHILD], stdin=subprocess.PIPE, env=environment) for _ in devices]
+    try:
+        for child, device in zip(children, devices, strict=True):
+            assert child.stdin is not None
+            cloudpickle.dump(Assignment(on_device(plan, device), folder, storage), child.stdin)
+            child.stdin.flush()
+        yield
+    finally:
+        for child in children:
+            child.terminate()
+        for child in children:
+            child.communicate()
+
+
+def _on_dask_worker(assignment: Assignment, stop: Any) -> None:
+    assignment.carry_out(stop.wait)
+
+
+def run_on_dask(address: str, plan: Plan, worker: Worker, storage: Storage) -> None:
+    """`worker` has checked the job here, and runs no trials itself. Every Dask worker must see the folder and data."""
+    distributed, setup = import_extra("distributed", "dask"), worker.setup
+    try:
+        client = distributed.Client(address, timeout=15, set_as_default=False)
+    except (OSError, ValueError) as error:
+        raise InputError(f"--dask: cannot reach a scheduler at {address}: {first_line(error)}") from error
+    with client:
+        if not (addresses := list(client.nthreads())):
+            raise InputError(f"--dask: the scheduler at {address} has no workers; start some")
+        if not all(client.run(os.path.exists, str((worker.folder / JOB).resolve())).values()):
+            raise InputError(f"--dask: not every worker sees {worker.folder}; put --out on a shared file system")
+        stop = distributed.Event(f"ktg-stop-{uuid.uuid4().hex}", client)
+        assignment = Assignment(plan, worker.folder, storage)
+        futures = [
+            client.submit(_on_dask_worker, assignment, stop, workers=[at], allow_other_workers=True, pure=False)
+            for at in addresses
+        ]
+        try:
+            # One that returns has seen the search end. One that fails leaves its trials to the others.
+            while not any(future.status == "finished" for future in futures) and not setup.stop.wait(0.5):
+                if all(future.status == "error" for future in futures):
+                    futures[0].result()
+                setup.emit(status(worker.folder).progress)
+        finally:
+            stop.set()
+            client.gather(futures, errors="skip")
+    if setup.stop.is_set():
+        raise Interrupted
