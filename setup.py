@@ -1,6 +1,18 @@
 from setuptools import setup
 
-PARTS = ["bench", "cli", "data", "engine", "graph", "kernels", "loss", "models", "reporting", "searching", "training"]
+PARTS = [
+    "bench",
+    "cli",
+    "data",
+    "engine",
+    "graph",
+    "kernels",
+    "loss",
+    "models",
+    "reporting",
+    "searching",
+    "training",
+]
 
 setup(
     packages=["ktg_fast", *(f"ktg_fast.{part}" for part in PARTS)],

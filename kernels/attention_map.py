@@ -41,7 +41,9 @@ def attention_map_kernel(
     start = 0
     while start < C:
         channels = (start + tl.arange(0, CHANNELS)).to(tl.int64)[None, :]
-        a = tl.load(features + offsets[:, None] + channels * stride_c, mask=present[:, None] & (channels < C), other=0.0)
+        a = tl.load(
+            features + offsets[:, None] + channels * stride_c, mask=present[:, None] & (channels < C), other=0.0
+        )
         total += _raised(tl.abs(a.to(tl.float32)), POWER)
         start += CHANNELS
     tl.store(out + places, tl.sum(total, 1) / C, mask=present)

@@ -26,7 +26,9 @@ def _version(asked: bool) -> None:
 
 
 @app.callback()
-def _start(version: Annotated[bool, typer.Option("--version", callback=_version, help="Print the version.")] = False) -> None:
+def _start(
+    version: Annotated[bool, typer.Option("--version", callback=_version, help="Print the version.")] = False,
+) -> None:
     show_log()
 
 

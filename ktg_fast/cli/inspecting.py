@@ -40,7 +40,9 @@ def report(folder: o.Job, out: Annotated[Path | None, typer.Option(help="Default
 
 
 def draw(
-    graph: Annotated[str, typer.Argument(help="A graph file, a preset, or a run's or search's folder.", metavar="GRAPH")],
+    graph: Annotated[
+        str, typer.Argument(help="A graph file, a preset, or a run's or search's folder.", metavar="GRAPH")
+    ],
     out: Annotated[Path, typer.Option(help="An .svg, .png or .dot file.")] = Path("graph.svg"),
     models: o.Models = None,
     nodes: o.Nodes = None,
@@ -65,9 +67,15 @@ def preset(
     if name is None:
         rows = [(key, ", ".join(chosen.models), chosen.summary) for key, chosen in PRESETS.items()]
         table("Methods, for train, compare and draw", ("name", "default models", ""), rows)
-        table("Recipes, for --recipe", ("name", ""), [(key, to_yaml(values).strip()) for key, values in RECIPES.items()])
+        table(
+            "Recipes, for --recipe",
+            ("name", ""),
+            [(key, to_yaml(values).strip()) for key, values in RECIPES.items()],
+        )
     elif name.lower() in RECIPES:
         # Commented out, because a value that is set no longer follows --epochs or the image size.
-        say(f"recipe: {name.lower()}\n" + "\n".join(f"# {key}: {value}" for key, value in RECIPES[name.lower()].items()))
+        say(
+            f"recipe: {name.lower()}\n" + "\n".join(f"# {key}: {value}" for key, value in RECIPES[name.lower()].items())
+        )
     else:
         say(ktg_fast.preset(name, [m.strip() for m in models.split(",")] if models else (), nodes).to_yaml().rstrip())

@@ -43,7 +43,12 @@ def train(
     checked = graph_from(graph, o.typed_models(models), nodes)
     out = out or Path("runs", Path(graph).resolve().stem + ("-winner" if Path(graph, "best.yaml").exists() else ""))
     chosen = checked if models or nodes else graph  # by name, so that errors name the file
-    common: dict[str, Any] = {"out": out, "settings": settings, "allow_code": allow_code, "tensorboard": tensorboard}
+    common: dict[str, Any] = {
+        "out": out,
+        "settings": settings,
+        "allow_code": allow_code,
+        "tensorboard": tensorboard,
+    }
     show_run(_run(ktg_fast.train, chosen, data, **common, **options))
     say(f"The weights and result.json are in {out}. To see more:")
     suggest("report", out)
@@ -56,12 +61,20 @@ def search(
     out: o.Out = Path("runs/search"),
     nodes: Annotated[int | None, typer.Option(help="Default: 3.")] = None,
     target: Annotated[str | None, typer.Option(help="The target's model, or ensemble. Default: resnet32.")] = None,
-    models: Annotated[str | None, typer.Option(help="The other nodes' choices, separated by commas. Default: the paper's.")] = None,
-    space: Annotated[Path | None, typer.Option(help="A space file, in place of --nodes, --target and --models.")] = None,
-    first: Annotated[list[str] | None, typer.Option(help="A graph file or preset to try first. Repeat for more.")] = None,
+    models: Annotated[
+        str | None, typer.Option(help="The other nodes' choices, separated by commas. Default: the paper's.")
+    ] = None,
+    space: Annotated[
+        Path | None, typer.Option(help="A space file, in place of --nodes, --target and --models.")
+    ] = None,
+    first: Annotated[
+        list[str] | None, typer.Option(help="A graph file or preset to try first. Repeat for more.")
+    ] = None,
     settings: o.SettingsFile = None,
     workers: Annotated[int | None, typer.Option(help="Processes on this machine. Default: one for each GPU.")] = None,
-    storage: Annotated[str | None, typer.Option(help="A database URL for the study.", envvar="KTG_FAST_STORAGE")] = None,
+    storage: Annotated[
+        str | None, typer.Option(help="A database URL for the study.", envvar="KTG_FAST_STORAGE")
+    ] = None,
     dask: Annotated[str | None, typer.Option(help="A Dask scheduler's address. Its workers run the trials.")] = None,
     allow_code: o.AllowCode = False,
     tensorboard: TensorBoardFlag = False,
@@ -69,11 +82,19 @@ def search(
 ) -> None:
     """Search for the graph with the best validation accuracy."""
     o.typed_models(target)
-    options |= {"nodes": nodes, "target": target, "models": o.typed_models(models) or None, "space": space, "first": first}
+    options |= {
+        "nodes": nodes,
+        "target": target,
+        "models": o.typed_models(models) or None,
+        "space": space,
+        "first": first,
+    }
     options |= {"settings": settings, "workers": workers, "storage": storage, "dask": dask}
     result = _run(ktg_fast.search, data, out=out, allow_code=allow_code, tensorboard=tensorboard, **options)
     show_search(result)
-    say(f"Trial {result.best['number']} won, and is in {out / 'best.yaml'}. To measure it on the test split, or see more:")
+    say(
+        f"Trial {result.best['number']} won, and is in {out / 'best.yaml'}. To measure it on the test split, or see more:"
+    )
     suggest("compare", out, "--out", f"{out}-compare")
     suggest("report", out)
 

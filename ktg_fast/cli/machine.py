@@ -48,10 +48,19 @@ def bench(
     record = run(chosen, data, settings, steps, rounds, trace, o.look_for_code_here(allow_code), o.given(options))
     for work, timings in record["timings"].items():
         rows = [
-            (name, f"{1e3 * t['median']:.4g}", f"{1e3 * t['spread']:.2g}", f"{t['median'] / timings['ours']['median']:.2f}x")
+            (
+                name,
+                f"{1e3 * t['median']:.4g}",
+                f"{1e3 * t['spread']:.2g}",
+                f"{t['median'] / timings['ours']['median']:.2f}x",
+            )
             for name, t in timings.items()
         ]
-        table(f"One {work}, on {record['machine']['device']}", ("", "median, ms", "spread, ms", "ours is faster by"), rows)
+        table(
+            f"One {work}, on {record['machine']['device']}",
+            ("", "median, ms", "spread, ms", "ours is faster by"),
+            rows,
+        )
     if out:
         write_record(out, record)
     for path in filter(None, (out, trace)):

@@ -9,14 +9,18 @@ from typing import Annotated, Any
 import typer
 
 Data = Annotated[str, typer.Option(help="A data set's name, an .npz file or a folder of images.")]
-InheritedData = Annotated[str | None, typer.Option(help="A data set's name, an .npz file or a folder. Default: the job's own.")]
+InheritedData = Annotated[
+    str | None, typer.Option(help="A data set's name, an .npz file or a folder. Default: the job's own.")
+]
 Out = Annotated[Path, typer.Option(help="The job's folder. The same command on the same folder resumes it.")]
 Job = Annotated[Path, typer.Argument(help="A folder that was given as --out.", metavar="DIR")]
 GraphName = Annotated[str, typer.Argument(help="A graph file, a preset's name or a search's folder.", metavar="GRAPH")]
 Models = Annotated[str | None, typer.Option(help="Models, separated by commas, the target's first.")]
 Nodes = Annotated[int | None, typer.Option(help="How many nodes a preset has.")]
 SettingsFile = Annotated[Path | None, typer.Option("--settings", help="A settings file. Flags override it.")]
-AllowCode = Annotated[bool, typer.Option("--allow-code", help="Import the package.module:factory models that files name.")]
+AllowCode = Annotated[
+    bool, typer.Option("--allow-code", help="Import the package.module:factory models that files name.")
+]
 Device = Annotated[str, typer.Option(help="auto, cpu, cuda or cuda:N.")]
 
 SETTINGS = {
@@ -62,7 +66,9 @@ def with_options(panel: str, helps: dict[str, str]) -> Callable[[Callable[..., N
         signature = inspect.signature(command)
         parameters = [p for p in signature.parameters.values() if p.kind is not p.VAR_KEYWORD]
         for name, text in helps.items():
-            option = typer.Option(help=text, rich_help_panel=panel, metavar="" if name in _SWITCHES else "X", show_default=False)
+            option = typer.Option(
+                help=text, rich_help_panel=panel, metavar="" if name in _SWITCHES else "X", show_default=False
+            )
             kind = Annotated[bool | None, option] if name in _SWITCHES else Annotated[str | None, option]
             parameters.append(inspect.Parameter(name, inspect.Parameter.KEYWORD_ONLY, default=None, annotation=kind))
             command.__annotations__[name] = kind

@@ -41,7 +41,11 @@ class _Display:
             since, first = self._starts.setdefault(event.run, (now, event.step))
             if now - self._drawn.get(event.run, 0) > _REDRAW_EVERY:
                 self._drawn[event.run] = now
-                left = (now - since) / (event.step - first) * (event.steps - event.step) if event.step > first + 4 else None
+                left = (
+                    (now - since) / (event.step - first) * (event.steps - event.step)
+                    if event.step > first + 4
+                    else None
+                )
                 note = ", ".join(filter(None, [self._notes.get(event.run), time_left(left)]))
                 self._show(event.run, event.step, event.steps, note, not self._searching and event.run in self._notes)
         elif isinstance(event, Epoch):
@@ -67,6 +71,12 @@ class _Display:
 
 @contextmanager
 def showing_progress() -> Iterator[Callback]:
-    columns = TextColumn("{task.description}", markup=False), BarColumn(24), TextColumn("{task.fields[note]}", markup=False)
-    with Progress(*columns, console=stderr, transient=True, refresh_per_second=4, disable=not stderr.is_terminal) as bars:
+    columns = (
+        TextColumn("{task.description}", markup=False),
+        BarColumn(24),
+        TextColumn("{task.fields[note]}", markup=False),
+    )
+    with Progress(
+        *columns, console=stderr, transient=True, refresh_per_second=4, disable=not stderr.is_terminal
+    ) as bars:
         yield _Display(bars)

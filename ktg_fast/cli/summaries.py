@@ -17,10 +17,17 @@ def show_run(result: "TrainResult") -> None:
     def role(name: str, frozen: bool) -> str:
         return "target" if name == result.target else "frozen" if frozen else ""
 
-    rows = [(name, node["model"], role(name, node["frozen"]), percent(node["accuracy"])) for name, node in result.nodes.items()]
+    rows = [
+        (name, node["model"], role(name, node["frozen"]), percent(node["accuracy"]))
+        for name, node in result.nodes.items()
+    ]
     if result.ensemble:
         rows.append(("ensemble", "", role("ensemble", False), percent(result.ensemble["accuracy"])))
-    table(f"Accuracy on the {result.split} split at epoch {result.epochs}, seed {result.seed}", ("node", "model", "", "accuracy"), rows)
+    table(
+        f"Accuracy on the {result.split} split at epoch {result.epochs}, seed {result.seed}",
+        ("node", "model", "", "accuracy"),
+        rows,
+    )
 
 
 def show_search(result: "SearchResult") -> None:
@@ -32,14 +39,22 @@ def show_search(result: "SearchResult") -> None:
         reruns = "\n".join(map(percent, leader["reruns"]))
         rows.append((leader["number"], percent(leader["value"]), reruns, percent(leader["mean"]), words + "\n"))
     if rows:
-        table("Leaders, by last-epoch validation accuracy", ("trial", "in trial", "reruns", "rerun mean", "graph"), rows)
+        table(
+            "Leaders, by last-epoch validation accuracy",
+            ("trial", "in trial", "reruns", "rerun mean", "graph"),
+            rows,
+        )
     states = [trial["state"] for trial in result.trials]
-    say(", ".join(f"{states.count(state)} {state.lower()}" for state in dict.fromkeys(states)) or "no trial has started")
+    say(
+        ", ".join(f"{states.count(state)} {state.lower()}" for state in dict.fromkeys(states)) or "no trial has started"
+    )
     if result.used_up:
         say(f"The space holds only {len(states)} distinct, useful graphs.")
     if result.agreement and (late := result.agreement[0]["last"])["spearman"] is not None:
         first = result.agreement[0]["epoch"]
-        say(f"Ranks at epoch {first} and {late['epoch']}: Spearman {late['spearman']:.2f} over {late['trials']} trials.")
+        say(
+            f"Ranks at epoch {first} and {late['epoch']}: Spearman {late['spearman']:.2f} over {late['trials']} trials."
+        )
 
 
 def show_comparison(result: "Comparison") -> None:

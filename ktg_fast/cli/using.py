@@ -56,7 +56,9 @@ def predict(
 
 def export(
     folder: o.Job,
-    out: Annotated[Path | None, typer.Option(help="A .safetensors or .onnx file. Default: DIR/model.safetensors.")] = None,
+    out: Annotated[
+        Path | None, typer.Option(help="A .safetensors or .onnx file. Default: DIR/model.safetensors.")
+    ] = None,
     node: NodeName = None,
     allow_code: o.AllowCode = False,
 ) -> None:

@@ -46,7 +46,7 @@ def data_from_arrays(name: str, read: Callable[[str], np.ndarray], keys: set[str
             raise InputError(f"{name}: has no array {key}; it holds {', '.join(sorted(keys)) or 'nothing'}")
     raw = read("x_train")
     # One decision serves both splits.
-    unit_range = raw.dtype.kind in "fb" and bool(raw.size) and float(np.nanmax(raw)) <= 1
+    unit_range = raw.dtype.kind in "fb" and bool(raw.size) and float(raw.max()) <= 1
     images = _as_images(raw, unit_range, f"{name}: x_train")
     labels = _as_column(read("y_train"), f"{name}: y_train")
     values, classes = label_values(labels, read("classes") if "classes" in keys else None, f"{name}: y_train")
@@ -77,7 +77,9 @@ def data_from_arrays(name: str, read: Callable[[str], np.ndarray], keys: set[str
 
 def _as_images(x: np.ndarray, unit_range: bool, place: str) -> np.ndarray:
     if x.ndim not in (3, 4) or not x.size or x.dtype.kind not in "fiub":
-        raise InputError(f"{place}: is {x.dtype} {list(x.shape)}; images are numbers [n, H, W], [n, H, W, C] or [n, C, H, W]")
+        raise InputError(
+            f"{place}: is {x.dtype} {list(x.shape)}; images are numbers [n, H, W], [n, H, W, C] or [n, C, H, W]"
+        )
     if x.ndim == 3:
         x = x[..., None]
     else:
@@ -85,7 +87,9 @@ def _as_images(x: np.ndarray, unit_range: bool, place: str) -> np.ndarray:
         if first == last:
             first, last = x.shape[2] == x.shape[3], x.shape[1] == x.shape[2]
         if first == last:
-            raise InputError(f"{place}: cannot tell which axis of {list(x.shape)} is the channels; pad or crop to squares")
+            raise InputError(
+                f"{place}: cannot tell which axis of {list(x.shape)} is the channels; pad or crop to squares"
+            )
         x = x.transpose(0, 2, 3, 1) if first else x
     if max(x.shape[1:]) > MAX_SIDE:
         raise InputError(f"{place}: images of {list(x.shape[1:])} are past the limit of {MAX_SIDE} a side")
@@ -96,8 +100,8 @@ def as_pixels(x: np.ndarray, unit_range: bool, place: str) -> np.ndarray:
     if x.dtype != np.uint8:
         low, high = float(x.min()), float(x.max())
         top = 1 if unit_range else 255
-        # Floats that only just pass 1 are neither 0 to 1 nor 0 to 255.
-        if not (low >= 0 and high <= top) or (x.dtype.kind == "f" and 1 < high < 8):
+        # Floats that stay this low are not on a scale of 255: they are normalised, or on the other split's scale.
+        if not (low >= 0 and high <= top) or (x.dtype.kind == "f" and top == 255 and 0 < high < 8):
             raise InputError(
                 f"{place}: has values from {low:.3g} to {high:.3g}; store raw pixels, 0 to 255 or 0 to 1 in both "
                 "splits, and leave normalisation to training"
@@ -137,7 +141,9 @@ def plain_labels(y: np.ndarray, place: str) -> np.ndarray:
     return y.astype(np.int64)
 
 
-def label_values(labels: np.ndarray, names: Sequence[str] | np.ndarray | None, place: str) -> tuple[list, tuple[str, ...]]:
+def label_values(
+    labels: np.ndarray, names: Sequence[str] | np.ndarray | None, place: str
+) -> tuple[list, tuple[str, ...]]:
     """The label that stands for each class, and the classes' names."""
     found = np.unique(labels).tolist()
     if names is not None:
@@ -165,4 +171,6 @@ def encoded(labels: np.ndarray, values: list, place: str) -> np.ndarray:
     try:
         return np.array([index[label] for label in labels.tolist()], np.int64)
     except KeyError as error:
-        raise InputError(f"{place}: the training split has " + unknown("class", error.args[0], map(str, values))) from None
+        raise InputError(
+            f"{place}: the training split has " + unknown("class", error.args[0], map(str, values))
+        ) from None

@@ -44,7 +44,7 @@ class Augmentation:
             boxes[:, :2] = random.integers(-pad, pad + 1, (count, 2))
         elif self.kind == "crop":
             area = random.uniform(*_AREA, (_TRIES, count)) * stored[0] * stored[1]
-            aspect = np.exp(random.uniform(*map(math.log, _ASPECT), (_TRIES, count)))
+            aspect = np.exp(random.uniform(math.log(_ASPECT[0]), math.log(_ASPECT[1]), (_TRIES, count)))
             sizes = np.maximum(1, np.rint(np.stack([np.sqrt(area / aspect), np.sqrt(area * aspect)], -1)))
             for size in sizes:  # the last that fits stands; if none does, the whole image
                 fits = (size <= stored).all(1)
@@ -61,8 +61,11 @@ def cut_batch(images: Tensor, rows: Tensor, boxes: Tensor, border: str, out: Ten
         from ..kernels.cut_batch import cut_batch as fused
 
         fused(images, rows, boxes, border, out)
-        return
+    else:
+        cut_with_torch(images, rows, boxes, border, out)
 
+
+def cut_with_torch(images: Tensor, rows: Tensor, boxes: Tensor, border: str, out: Tensor) -> None:
     def coordinates(start: Tensor, length: Tensor, count: int, stored: int) -> Tensor:
         pixels = start + (torch.arange(count, device=out.device) + 0.5) * (length / count) - 0.5
         return pixels * (2 / max(1, stored - 1)) - 1

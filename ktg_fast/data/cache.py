@@ -5,7 +5,7 @@ import logging
 from collections.abc import Callable, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
-from typing import BinaryIO
+from typing import IO
 
 import numpy as np
 from filelock import FileLock
@@ -20,7 +20,7 @@ log = logging.getLogger(__name__)
 _CHUNK = 256
 
 
-def write_images(file: BinaryIO, read: Callable[[int], np.ndarray], shape: tuple[int, ...], workers: int) -> None:
+def write_images(file: IO[bytes], read: Callable[[int], np.ndarray], shape: tuple[int, ...], workers: int) -> None:
     """Write an .npy file a chunk at a time. Plain writes report a full disk; a memory map would crash."""
     header = io.BytesIO()
     np.lib.format.write_array_header_1_0(header, {"descr": "|u1", "fortran_order": False, "shape": shape})

@@ -1,6 +1,7 @@
 """A data set: class names, and splits that are read only when asked for."""
 
 import hashlib
+from collections import Counter
 from collections.abc import Callable
 from dataclasses import dataclass, replace
 from typing import Any
@@ -17,7 +18,9 @@ Size = tuple[int, int]
 
 
 def array_digest(array: np.ndarray) -> str:
-    return hashlib.sha256(repr(array.shape).encode() + hashlib.sha256(np.ascontiguousarray(array).data).digest()).hexdigest()[:20]
+    return hashlib.sha256(
+        repr(array.shape).encode() + hashlib.sha256(np.ascontiguousarray(array).data).digest()
+    ).hexdigest()[:20]
 
 
 @dataclass(frozen=True, eq=False)
@@ -84,10 +87,20 @@ class Data:
     def __post_init__(self) -> None:
         if not 2 <= len(self.classes) <= MAX_CLASSES:
             raise InputError(f"{self.name}: needs 2 to {MAX_CLASSES:,} classes, and has {len(self.classes):,}")
+        if len(set(self.classes)) < len(self.classes):
+            raise InputError(
+                f'{self.name}: "{Counter(self.classes).most_common(1)[0][0]}" names two classes; rename one'
+            )
 
     @staticmethod
     def from_arrays(
-        x_train: Any, y_train: Any, x_test: Any = None, y_test: Any = None, *, classes: Any = None, flip: bool | None = None
+        x_train: Any,
+        y_train: Any,
+        x_test: Any = None,
+        y_test: Any = None,
+        *,
+        classes: Any = None,
+        flip: bool | None = None,
     ) -> "Data":
         """Images and labels in any of the forms that an .npz file may hold."""
         from .arrays import data_from_arrays

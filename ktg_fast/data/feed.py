@@ -39,7 +39,9 @@ class DeviceImages:
             if fetched is None:
                 cut_batch(self.images, chosen[step], places[step], border, images_out)
             else:
-                cut_batch(fetched.result().to(self.device, non_blocking=True), in_order, places[step], border, images_out)
+                cut_batch(
+                    fetched.result().to(self.device, non_blocking=True), in_order, places[step], border, images_out
+                )
             if labels_out is not None:
                 labels_out.copy_(labels[step])
 
@@ -68,20 +70,25 @@ class Feed:
         self.steps = len(split) // batch_size
         self._size = split.images.shape[1], split.images.shape[2]
 
-    def training(self, seed: int, epoch: int, first_step: int = 0, bootstrap: bool = False) -> Iterator[Fill]:
+    def training_plan(self, seed: int, epoch: int, bootstrap: bool = False) -> tuple[np.ndarray, np.ndarray]:
         rows = self.split.rows
         if bootstrap:
             rows = np.random.default_rng(derive_seed(seed, "bootstrap")).choice(rows, len(rows))
         random = np.random.default_rng(derive_seed(seed, "epoch", epoch))
         rows = random.permutation(rows)[: self.steps * self.batch_size].reshape(self.steps, -1)
-        boxes = self.augmentation.training_boxes(rows.size, self._size, random).reshape(*rows.shape, 5)
+        return rows, self.augmentation.training_boxes(rows.size, self._size, random).reshape(*rows.shape, 5)
+
+    def evaluation_plan(self) -> tuple[np.ndarray, np.ndarray]:
+        """In order. The last batch is filled up with repeats, whose outputs are to be dropped."""
+        rows = np.resize(self.split.rows, (-(-len(self.split) // self.batch_size), self.batch_size))
+        return rows, self.augmentation.evaluation_boxes(rows.size, self._size).reshape(*rows.shape, 5)
+
+    def training(self, seed: int, epoch: int, first_step: int = 0, bootstrap: bool = False) -> Iterator[Fill]:
+        rows, boxes = self.training_plan(seed, epoch, bootstrap)
         return self.stored.batches(rows[first_step:], boxes[first_step:], self.augmentation.border(training=True))
 
     def evaluation(self) -> Iterator[Fill]:
-        """In order. The last batch is filled up with repeats, whose outputs are to be dropped."""
-        rows = np.resize(self.split.rows, (-(-len(self.split) // self.batch_size), self.batch_size))
-        boxes = self.augmentation.evaluation_boxes(rows.size, self._size).reshape(*rows.shape, 5)
-        return self.stored.batches(rows, boxes, self.augmentation.border(training=False))
+        return self.stored.batches(*self.evaluation_plan(), self.augmentation.border(training=False))
 
     def labels(self) -> Tensor:
         return self.stored.labels[torch.from_numpy(self.split.rows).to(self.stored.device)]

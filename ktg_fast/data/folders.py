@@ -41,13 +41,15 @@ def _plain_layout(root: Path) -> tuple[Listing, Callable[[], Listing] | None]:
     tests = [found[name] for name in _TEST if name in found]
     train = next((found[name] for name in _TRAIN if name in found), None)
     # A class can be called "train", next to "car" and "bus". A split holds folders.
-    if train is None or not (tests or _class_folders(train)):
+    if train is None or not _class_folders(train):
         if nested := [folder for folder in tests if _class_folders(folder)]:
             raise InputError(f"{root}: has a {nested[0].name} folder but no train folder; add one")
         return _by_class(root), None
     labelled = [folder for folder in tests if _class_folders(folder)]
     for unused in (folder for folder in tests if folder not in labelled[:1]):
-        log.warning("%s is not used: %s", unused, "another test split exists" if unused in labelled else "it has no classes")
+        log.warning(
+            "%s is not used: %s", unused, "another test split exists" if unused in labelled else "it has no classes"
+        )
     return _by_class(train), (lambda: _by_class(labelled[0])) if labelled else None
 
 
@@ -78,7 +80,9 @@ def data_from_folder(root: Path) -> Data:
                 pictures = listing()
             for path, name in pictures:
                 if _composed(name) not in index:
-                    raise InputError(f'{path.parent}: class "{name}" is only in the test split; add it to the training split')
+                    raise InputError(
+                        f'{path.parent}: class "{name}" is only in the test split; add it to the training split'
+                    )
             labels = [index[_composed(name)] for _, name in pictures]
             return decoded([path for path, _ in pictures], labels, size, 3, f"{root.resolve()}:{which}")
 

@@ -65,7 +65,9 @@ def _cars(root: Path) -> Listings:
     names = _matlab(root / "devkit" / "cars_meta.mat")["class_names"]
 
     def listing(folder: str, file: Path) -> Listing:
-        return [(root / folder / str(row["fname"]), str(names[row["class"] - 1])) for row in _matlab(file)["annotations"]]
+        return [
+            (root / folder / str(row["fname"]), str(names[row["class"] - 1])) for row in _matlab(file)["annotations"]
+        ]
 
     labelled = "cars_test_annos_withlabels.mat"
     answers = next((path for path in (root / labelled, root / "devkit" / labelled) if path.exists()), None)
@@ -78,7 +80,9 @@ def _cars_in_one_folder(root: Path) -> Listings:
     names, rows = annotations["class_names"], annotations["annotations"]
 
     def listing(test: bool) -> Listing:
-        return [(root / str(r["relative_im_path"]), str(names[r["class"] - 1])) for r in rows if bool(r["test"]) == test]
+        return [
+            (root / str(r["relative_im_path"]), str(names[r["class"] - 1])) for r in rows if bool(r["test"]) == test
+        ]
 
     return listing(False), lambda: listing(True)
 

@@ -11,7 +11,21 @@ from PIL import Image, ImageOps
 from ..errors import InputError, first_line
 
 MAX_PIXELS = 150_000_000
-SUFFIXES = {".avif", ".bmp", ".gif", ".jfif", ".jpe", ".jpeg", ".jpg", ".pgm", ".png", ".ppm", ".tif", ".tiff", ".webp"}
+SUFFIXES = {
+    ".avif",
+    ".bmp",
+    ".gif",
+    ".jfif",
+    ".jpe",
+    ".jpeg",
+    ".jpg",
+    ".pgm",
+    ".png",
+    ".ppm",
+    ".tif",
+    ".tiff",
+    ".webp",
+}
 _FORMATS = ["JPEG", "PNG", "BMP", "GIF", "PPM", "TIFF", "WEBP", "AVIF"]  # and so never one that runs a program
 
 warnings.filterwarnings("ignore", category=Image.DecompressionBombWarning)  # MAX_PIXELS is checked instead
@@ -32,7 +46,9 @@ def opened(path: Path) -> Iterator[Image.Image]:
 
 def fitted_picture(picture: Image.Image, size: tuple[int, int]) -> np.ndarray:
     """Resize until the picture just covers (height, width), and keep the centre."""
-    return np.asarray(picture if picture.size == size[::-1] else ImageOps.fit(picture, size[::-1], Image.Resampling.BILINEAR))
+    return np.asarray(
+        picture if picture.size == size[::-1] else ImageOps.fit(picture, size[::-1], Image.Resampling.BILINEAR)
+    )
 
 
 def picture_pixels(picture: Image.Image, size: tuple[int, int], channels: int) -> np.ndarray:

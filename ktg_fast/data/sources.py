@@ -24,7 +24,18 @@ log = logging.getLogger(__name__)
 DataLike = PathLike | Data | Dataset | tuple[Dataset, Dataset]
 DATA_SETS: dict[str, Callable[[], Data]] = {}
 _DEBIAN_FASHION = Path("/usr/share/datasets/fashion-mnist")
-_FASHION_CLASSES = ("T-shirt/top", "Trouser", "Pullover", "Dress", "Coat", "Sandal", "Shirt", "Sneaker", "Bag", "Ankle boot")
+_FASHION_CLASSES = (
+    "T-shirt/top",
+    "Trouser",
+    "Pullover",
+    "Dress",
+    "Coat",
+    "Sandal",
+    "Shirt",
+    "Sneaker",
+    "Bag",
+    "Ankle boot",
+)
 _IDX_FILES = {
     "x_train": "train-images-idx3-ubyte",
     "y_train": "train-labels-idx1-ubyte",

@@ -6,4 +6,15 @@ from .lane import Lane
 from .pool import SlotPool, executor_for
 from .slot import Batches, Slot, SlotSpec
 
-__all__ = ["Batches", "Engine", "Event", "Executor", "Lane", "Slot", "SlotPool", "SlotSpec", "Stream", "executor_for"]
+__all__ = [
+    "Batches",
+    "Engine",
+    "Event",
+    "Executor",
+    "Lane",
+    "Slot",
+    "SlotPool",
+    "SlotSpec",
+    "Stream",
+    "executor_for",
+]

@@ -57,7 +57,7 @@ class ThreadStream:
 
 
 class CpuExecutor:
-    captures = False
+    captures, loss_backend = False, "auto"
 
     def __init__(self, threads_per_node: int = 1) -> None:
         self.device, self._threads = torch.device("cpu"), threads_per_node

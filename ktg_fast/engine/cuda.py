@@ -46,7 +46,18 @@ class CudaStream:
 
 
 class CudaExecutor:
-    def __init__(self, device: torch.device, *, captures: bool = True, compiles: bool = True, overlap: bool = True) -> None:
+    """The switches are for benchmarks and checks, which take one thing away at a time."""
+
+    def __init__(
+        self,
+        device: torch.device,
+        *,
+        captures: bool = True,
+        compiles: bool = True,
+        overlap: bool = True,
+        loss_backend: str = "auto",
+    ) -> None:
+        self.loss_backend = loss_backend
         self.device, self.captures, self._compiles = device, captures, compiles and HAS_TRITON
         streams = [CudaStream(device) for _ in range(STREAMS if overlap else 1)]
         assert len({stream.raw.cuda_stream for stream in streams}) == len(streams), "PyTorch's stream pool shrank"

@@ -43,6 +43,7 @@ class Stream(Protocol):
 class Executor(Protocol):
     device: torch.device
     captures: bool
+    loss_backend: str
 
     def stream(self, for_lane: bool = False) -> Stream: ...
 

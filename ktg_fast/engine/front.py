@@ -9,6 +9,7 @@ from typing import Any, Self
 import torch
 from torch import Tensor, nn
 
+from ..data.feed import Fill
 from ..errors import InputError, unknown
 from ..graph import Graph, Optimization
 from ..hardware import pick_device, pick_precision
@@ -16,7 +17,7 @@ from ..loss.module import check_label_range
 from ..models import Network, probe
 from ..seeding import derive_seed
 from .executor import Event, Executor
-from .lane import Fill, Lane
+from .lane import Lane, filling
 from .pool import executor_for, explain_slowness, slot_specs
 from .slot import Batches, Slot
 
@@ -64,7 +65,9 @@ class Engine:
             raise InputError(f"the nodes' class counts differ: {counts}")
         self._classes = counts[graph.names[0]]
         specs = slot_specs(graph, models, self._options)
-        slots = [Slot(spec, networks[n], self._batches, executor, True) for n, spec in zip(graph.names, specs, strict=True)]
+        slots = [
+            Slot(spec, networks[n], self._batches, executor, True) for n, spec in zip(graph.names, specs, strict=True)
+        ]
         for reason in filter(None, (explain_slowness(slot, executor) for slot in slots)):
             log.warning("%s", reason)
         self._lane = Lane(graph, slots, executor, common.label_smoothing)
@@ -128,13 +131,7 @@ class Engine:
         inputs = inputs.detach().to(self.device, copy=True)
         labels = None if labels is None else labels.to(self.device, copy=True)
         self._lane.stream.follow_caller()
-
-        def fill(inputs_out: Tensor, labels_out: Tensor | None) -> None:
-            inputs_out[: len(inputs)].copy_(inputs)
-            if labels_out is not None and labels is not None:
-                labels_out.copy_(labels)
-
-        return fill
+        return filling(inputs, labels)
 
     def _keep(self, event: Event, fill: Fill) -> None:
         self._in_flight.append((event, fill))

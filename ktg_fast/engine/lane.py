@@ -12,21 +12,35 @@ from collections.abc import Callable, Iterable, Mapping, Sequence
 import torch
 from torch import Tensor
 
+from ..data.feed import Fill
 from ..graph import Graph
 from ..loss import GraphLoss
 from ..loss.backend import LossInputs
 from .executor import Event, Executor
 from .slot import Slot
 
-Fill = Callable[[Tensor, Tensor | None], None]
+
+def filling(inputs: Tensor, labels: Tensor | None) -> Fill:
+    """A ready-made batch. For evaluation it may be short."""
+
+    def fill(inputs_out: Tensor, labels_out: Tensor | None) -> None:
+        inputs_out[: len(inputs)].copy_(inputs)
+        if labels_out is not None and labels is not None:
+            labels_out.copy_(labels)
+
+    return fill
 
 
 class Lane:
     def __init__(
-        self, graph: Graph, slots: Sequence[Slot], executor: Executor, label_smoothing: float | Mapping[str, float] = 0
+        self,
+        graph: Graph,
+        slots: Sequence[Slot],
+        executor: Executor,
+        label_smoothing: float | Mapping[str, float] = 0,
     ) -> None:
         self.graph, self.slots = graph, list(slots)
-        self.loss = GraphLoss(graph, label_smoothing=label_smoothing)
+        self.loss = GraphLoss(graph, executor.loss_backend, label_smoothing)
         self.width = len(graph.edges) + len(slots) + 1  # of a step's readings: edges' losses, then accuracies
         device, batches = executor.device, slots[0].batches
         self._backend = self.loss.on(device)
@@ -38,7 +52,9 @@ class Lane:
         # Logits, auxiliary logits and maps, stacked as the loss reads them, and the way to and from each slot.
         routes = [(kind, n) for kind in range(3) for n, slot in enumerate(slots) if slot.outputs[kind] is not None]
         self._outputs = [_present(slots[n].outputs[kind]) for kind, n in routes]
-        stacks = {kind: out.new_zeros(len(slots), *out.shape) for (kind, _), out in zip(routes, self._outputs, strict=True)}
+        stacks = {
+            kind: out.new_zeros(len(slots), *out.shape) for (kind, _), out in zip(routes, self._outputs, strict=True)
+        }
         self._rows = [stacks[kind][n] for kind, n in routes]
         self._returns = [(kind, n) for kind, n in routes if slots[n].trained]
         self._gradients = [_present(slots[n].gradients[kind]) for kind, n in self._returns]
@@ -52,7 +68,9 @@ class Lane:
         )
         self.stream = executor.stream(for_lane=True)
 
-    def step(self, fill: Fill, progress: float, rates: Sequence[float], seeds: Sequence[int], readings: Tensor) -> Event:
+    def step(
+        self, fill: Fill, progress: float, rates: Sequence[float], seeds: Sequence[int], readings: Tensor
+    ) -> Event:
         """Enqueue a training step. Once the event has passed, `readings` is filled; updates may still be running."""
         self.stream.run("batch", fill, self.inputs, self._batch.labels)
         if self._through_autograd:
@@ -70,7 +88,9 @@ class Lane:
     def evaluate(self, fill: Fill, outs: Mapping[int, Tensor]) -> Event:
         """Enqueue one evaluation batch. Node n's first logits go to `outs[n]`."""
         self.stream.run("batch", fill, self.evaluation_inputs, None)
-        self._fan_out("evaluate", [(n, self.slots[n].evaluate, (self.evaluation_inputs, out)) for n, out in outs.items()])
+        self._fan_out(
+            "evaluate", [(n, self.slots[n].evaluate, (self.evaluation_inputs, out)) for n, out in outs.items()]
+        )
         return self.stream.record()
 
     def join(self) -> Event:
@@ -94,7 +114,9 @@ class Lane:
         torch._foreach_copy_(self._gradients, [_present(gradients[kind])[n] for kind, n in self._returns])
         readings.copy_(found)
 
-    def _step_through_autograd(self, progress: float, rates: Sequence[float], seeds: Sequence[int], readings: Tensor) -> None:
+    def _step_through_autograd(
+        self, progress: float, rates: Sequence[float], seeds: Sequence[int], readings: Tensor
+    ) -> None:
         """An own loss may read any node's weights, so every backward pass ends before any update."""
         outputs, maps = [], []
         for slot, seed in zip(self.slots, seeds, strict=True):

@@ -56,7 +56,9 @@ class SlotSpec:
 
 
 class Slot:
-    def __init__(self, spec: SlotSpec, network: Network, batches: Batches, executor: Executor, borrowed: bool = False) -> None:
+    def __init__(
+        self, spec: SlotSpec, network: Network, batches: Batches, executor: Executor, borrowed: bool = False
+    ) -> None:
         """A `borrowed` network is the caller's: its layers stay as they are, and it keeps its weights."""
         self.spec, self.network, self.batches = spec, network, batches
         self.trained = spec.optimization is not None

@@ -16,6 +16,7 @@ OPTIMIZERS: dict[str, Any] = {
     for name, kind in vars(torch.optim).items()
     if isinstance(kind, type) and issubclass(kind, torch.optim.Optimizer) and name not in _NOT_FOR_US
 }
+_OURS_TO_SET = {"params", "lr", "fused", "foreach", "capturable", "differentiable"}
 _FUSED_STATE = {"sgd": ("momentum_buffer",), "adam": ("exp_avg", "exp_avg_sq"), "adamw": ("exp_avg", "exp_avg_sq")}
 
 
@@ -25,23 +26,26 @@ def baked_in(options: Optimization) -> Optimization:
     return Optimization.model_construct(**{name: getattr(options, name) for name in fields})
 
 
+def optimizer_arguments(options: Optimization) -> dict[str, Any]:
+    """All but the parameters and the rate."""
+    name = options.optimizer
+    if name not in OPTIMIZERS:
+        raise InputError(unknown("optimizer", name, OPTIMIZERS))
+    accepted = set(inspect.signature(OPTIMIZERS[name]).parameters) - _OURS_TO_SET
+    for key in options.optimizer_options.keys() - accepted:
+        raise InputError("optimizer_options: " + unknown(f"{name} option", key, sorted(accepted)))
+    common = {"weight_decay": options.weight_decay}
+    if name == "sgd":
+        common |= {"momentum": options.momentum, "nesterov": options.nesterov and options.momentum > 0}
+    return {key: value for key, value in common.items() if key in accepted} | options.optimizer_options
+
+
 class Updater:
     def __init__(self, parameters: Sequence[Tensor], options: Optimization) -> None:
-        name = options.optimizer.removeprefix("torch.optim.")
-        if name not in OPTIMIZERS:
-            raise InputError(unknown("optimizer", options.optimizer, OPTIMIZERS))
         if not parameters:
             raise InputError("has no parameters that require gradients, so it cannot be trained")
-        self.parameters, self._name = list(parameters), name
-        accepted = inspect.signature(OPTIMIZERS[name]).parameters
-        for key in options.optimizer_options:
-            if key not in accepted or key in ("params", "lr", "fused", "foreach", "capturable", "differentiable"):
-                raise InputError("optimizer_options: " + unknown(f"{name} option", key, set(accepted) - {key}))
-        common = {"weight_decay": options.weight_decay}
-        if name == "sgd":
-            common |= {"momentum": options.momentum, "nesterov": options.nesterov and options.momentum > 0}
-        self._arguments: dict[str, Any] = {k: v for k, v in common.items() if k in accepted} | options.optimizer_options
-
+        name = self._name = options.optimizer
+        self.parameters, self._arguments = list(parameters), optimizer_arguments(options)
         self.replayable = name in _FUSED_STATE and set(options.optimizer_options) <= {"betas", "eps"}
         self._rate, self._last_rate = torch.zeros((), dtype=torch.float32, device=parameters[0].device), 0.0
         if self.replayable:
@@ -78,7 +82,9 @@ class Updater:
 
     def state(self) -> dict[str, Tensor]:
         states = (self.optimizer.state.get(parameter, {}) for parameter in self.parameters)
-        return {f"{i}.{key}": value for i, state in enumerate(states) for key, value in state.items() if value is not None}
+        return {
+            f"{i}.{key}": value for i, state in enumerate(states) for key, value in state.items() if value is not None
+        }
 
     def load(self, saved: Mapping[str, Tensor] | None) -> None:
         """Start afresh, or from a `state()`. A graph holds addresses, so replayable state is written in place."""

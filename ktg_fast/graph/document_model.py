@@ -112,8 +112,10 @@ def _explain(error: ErrorDetails, data: Any) -> str:
     """Turn pydantic's ("edges", 2, "gate") into `edge 3 (a → b): gate: …`."""
     places: list[str] = []
     for key in error["loc"]:
-        if isinstance(data, Mapping) and (key in data or error["type"] == "missing"):
+        if isinstance(data, Mapping) and (key in data or str(key) in map(str, data)):
             data = data.get(key)
+        elif error["type"] == "missing" and key == error["loc"][-1]:
+            data = None
         elif isinstance(data, list | tuple) and isinstance(key, int) and key < len(data):
             data = data[key]
         else:

@@ -3,13 +3,13 @@
 import math
 from typing import Annotated, Literal
 
-from pydantic import Field
+from pydantic import AfterValidator, Field
 
 from .document_model import AnyCase, DocumentModel, Frozen, FrozenDict, Listed
 
 
 class Optimization(DocumentModel):
-    optimizer: Annotated[str, AnyCase] = "sgd"
+    optimizer: Annotated[str, AnyCase, AfterValidator(lambda name: name.removeprefix("torch.optim."))] = "sgd"
     optimizer_options: Annotated[dict[str, bool | float | tuple[float, ...]], Frozen] = FrozenDict()
     lr: float | None = Field(None, gt=0, le=1e9)
     momentum: float = Field(0.9, ge=0, lt=1)

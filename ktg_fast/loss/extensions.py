@@ -50,7 +50,13 @@ def register_penalty(name: str, penalty: Penalty) -> None:
 class OwnLosses:
     def __init__(self, graph: Graph) -> None:
         self.edges = [
-            (row, edge, graph.names.index(edge.source), graph.names.index(edge.destination), EDGE_LOSSES.get(edge.loss))
+            (
+                row,
+                edge,
+                graph.names.index(edge.source),
+                graph.names.index(edge.destination),
+                EDGE_LOSSES.get(edge.loss),
+            )
             for row, edge in enumerate(graph.edges)
             if edge.live and edge.loss
         ]

@@ -57,12 +57,13 @@ class GraphLoss(nn.Module):
 
     def on(self, device: torch.device) -> Backend:
         """The back end for a device. Its tables are built on first use."""
-        if str(device) not in self._backends:
-            self._prepare(str(device))
+        self._prepare(str(device))
         return self._backends[str(device)]
 
     @torch.compiler.assume_constant_result  # so that a traced first call runs this instead of tracing it
     def _prepare(self, name: str) -> None:
+        if name in self._backends:
+            return
         device = torch.device(name)
         with torch.inference_mode(False):
             if self.backend == "triton" or (self.backend == "auto" and uses_triton(device)):

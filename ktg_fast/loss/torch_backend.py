@@ -32,7 +32,9 @@ class TorchBackend:
         self.members = self._indices(self.index[name] for name in graph.members) if uses_ensemble(graph) else None
         self.smoothing = self._column(smoothing) if any(smoothing) else None
 
-        self.from_label = self._group({r: e for r, e in live.items() if e.source == LABEL and e.destination != ENSEMBLE})
+        self.from_label = self._group(
+            {r: e for r, e in live.items() if e.source == LABEL and e.destination != ENSEMBLE}
+        )
         self.to_ensemble = self._group({r: e for r, e in live.items() if e.destination == ENSEMBLE})
         by_term: dict[tuple[float, str], dict[int, Edge]] = defaultdict(dict)
         for row, edge in live.items():

@@ -44,7 +44,9 @@ def torchvision_blueprint(name: str, pretrained: bool) -> Blueprint:
             state = torchvision.models.get_model(name, weights=weights, progress=False).state_dict()
         own: dict[str, Tensor] = module.state_dict()
         # Only the heads differ in shape. They keep their fresh weights.
-        module.load_state_dict({key: value if value.shape == own[key].shape else own[key] for key, value in state.items()})
+        module.load_state_dict(
+            {key: value if value.shape == own[key].shape else own[key] for key, value in state.items()}
+        )
         return module
 
     blueprint = Blueprint(name, factory, preparation.crop_size[0], name.startswith(_NEED_LARGE_PICTURES), colour=True)

@@ -45,7 +45,7 @@ class Network(nn.Module):
     def forward(self, x: Tensor, layer: str | None = None) -> NodeOutputs:
         if self.colour and x.shape[1] == 1:
             x = x.expand(-1, 3, -1, -1)
-        if self.mean is not None:
+        if self.mean is not None and self.scale is not None:
             x = (x - self.mean) / self.scale
         if layer is None:
             return NodeOutputs(*as_outputs(self.module(x)), None)

@@ -1,5 +1,6 @@
 """Learn what a model returns, and whether it can be replayed, by running it on a tiny batch."""
 
+import pickle
 import random
 from collections import Counter
 from collections.abc import Iterator
@@ -80,7 +81,12 @@ def probe(network: Network, example: Tensor, layer: str | None = None) -> Traits
     if layer is not None and layer not in (names := dict(network.module.named_modules())):
         raise InputError("layer: " + unknown("layer", layer, filter(None, names)))
     try:
-        with _restoring(network), seeded(0), torch.enable_grad(), torch.autocast(example.device.type, enabled=False):
+        with (
+            _restoring(network),
+            seeded(0),
+            torch.enable_grad(),
+            torch.autocast(example.device.type, enabled=False),
+        ):
             return _probe(network, example, layer)
     except (InputError, torch.OutOfMemoryError):
         raise
@@ -103,7 +109,7 @@ def _restoring(network: Network) -> Iterator[None]:
 
 
 def _host_generators() -> object:
-    return random.getstate(), repr(np.random.get_state()[2:])
+    return random.getstate(), pickle.dumps(np.random.get_state())
 
 
 def _probe(network: Network, example: Tensor, layer: str | None) -> Traits:

@@ -41,7 +41,9 @@ def blueprint_for(name: str, pretrained: bool | None = None, *, allow_code: bool
     elif wide := re.fullmatch(r"wrn(\d{1,9})_(\d{1,9})", plain):
         depth, width = map(int, wide.groups())
         if depth % 6 != 4 or not (10 <= depth <= MAX_WIDE[0] and 1 <= width <= MAX_WIDE[1]):
-            raise InputError(f'model "{name}": the depth is 6n + 4, from 10 to {MAX_WIDE[0]}, and the width 1 to {MAX_WIDE[1]}')
+            raise InputError(
+                f'model "{name}": the depth is 6n + 4, from 10 to {MAX_WIDE[0]}, and the width 1 to {MAX_WIDE[1]}'
+            )
         blueprint = Blueprint(plain, partial(WideResNet, depth, width), 32)
     elif ":" in name:
         blueprint = Blueprint(name, _imported(name, allow_code), own=True)

@@ -23,7 +23,9 @@ _WRAPPERS = re.compile(r"^(?:module\.|_orig_mod\.)")
 
 def write_tensors(path: Path, tensors: Mapping[str, Tensor], notes: Mapping[str, Any]) -> None:
     # safetensors refuses strided and shared tensors. Other readers expect its own key `format` to say "pt".
-    plain = {name: t.detach().to("cpu", memory_format=torch.contiguous_format, copy=True) for name, t in tensors.items()}
+    plain = {
+        name: t.detach().to("cpu", memory_format=torch.contiguous_format, copy=True) for name, t in tensors.items()
+    }
     metadata = {"format": "pt", "ktg_fast": json.dumps({"format": FORMAT, **notes})}
     write_file(path, safetensors.torch.save(plain, metadata))
 
@@ -61,7 +63,9 @@ def read_weights(path: Path) -> tuple[State, dict[str, Any]]:
         ) from error
     if isinstance(state, Mapping):
         state = next((state[key] for key in _NESTS if isinstance(state.get(key), Mapping)), state)
-    if not isinstance(state, Mapping) or not all(isinstance(k, str) and isinstance(v, Tensor) for k, v in state.items()):
+    if not isinstance(state, Mapping) or not all(
+        isinstance(k, str) and isinstance(v, Tensor) for k, v in state.items()
+    ):
         raise InputError(f"{path}: is not a state dict; save the model's state_dict()")
     return dict(state), {}
 

@@ -23,7 +23,9 @@ def _content(path: Path, changed_at: int) -> str:
 def _describe_node(node: Node) -> str:
     weights = node.weights and _content(node.weights, node.weights.stat().st_ctime_ns)
     training = sorted((key, repr(getattr(node.training, key))) for key in node.training.model_fields_set)
-    return repr((node.model, weights, node.pretrained, node.batch_stats, node.layer, node.normalize, training, node.penalty))
+    return repr(
+        (node.model, weights, node.pretrained, node.batch_stats, node.layer, node.normalize, training, node.penalty)
+    )
 
 
 def graph_key(graph: Graph) -> str:

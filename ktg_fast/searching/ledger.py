@@ -38,7 +38,9 @@ class Claim:
 
     @property
     def name(self) -> str:
-        return f"trial {self.trial.number}" if self.rerun is None else f"trial {self.rerun[0]}, rerun {self.rerun[1] + 1}"
+        return (
+            f"trial {self.trial.number}" if self.rerun is None else f"trial {self.rerun[0]}, rerun {self.rerun[1] + 1}"
+        )
 
 
 class TakenOver(Exception):
@@ -64,9 +66,17 @@ def _pruner(strategy: Strategy, epochs: int) -> optuna.pruners.BasePruner:
 
 
 class Ledger:
-    def __init__(self, folder: Path, name: str, storage: Storage, draws: Draws, strategy: Strategy, epochs: int) -> None:
+    def __init__(
+        self, folder: Path, name: str, storage: Storage, draws: Draws, strategy: Strategy, epochs: int
+    ) -> None:
         assert strategy.trials is not None
-        self.folder, self.draws, self.strategy, self.epochs, self.budget = folder, draws, strategy, epochs, strategy.trials
+        self.folder, self.draws, self.strategy, self.epochs, self.budget = (
+            folder,
+            draws,
+            strategy,
+            epochs,
+            strategy.trials,
+        )
         self._storage, self._lock = storage, lock_in(folder)
         self._deadline = time.monotonic() + 60 * strategy.minutes if strategy.minutes else float("inf")
         self._keys: set[str] = set()
@@ -256,7 +266,9 @@ class Ledger:
         running = [record for record in (*trials, *reruns) if record["state"] == "RUNNING"]
         pace = self._epoch_seconds / max(1, len(running), len(self._active))
         unstarted = 0 if self._used_up else max(0, self.budget - len(trials))
-        searching = min(unstarted * self.strategy.mean_epochs(self.epochs) * pace, max(0, self._deadline - time.monotonic()))
+        searching = min(
+            unstarted * self.strategy.mean_epochs(self.epochs) * pace, max(0, self._deadline - time.monotonic())
+        )
         to_rerun = max(0, self.strategy.leaders * self.strategy.reruns - len(reruns))
         return searching + (to_rerun + len(running) / 2) * self.epochs * pace
 

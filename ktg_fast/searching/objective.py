@@ -47,7 +47,9 @@ class Objective:
 
     def __call__(self, trial: optuna.Trial) -> float:
         """Suggest a graph of the space and score it. One that cannot learn is pruned at once."""
-        graph = self.space.graph({name: trial.suggest_categorical(name, v) for name, v in self.space.parameters.items()})
+        graph = self.space.graph(
+            {name: trial.suggest_categorical(name, v) for name, v in self.space.parameters.items()}
+        )
         if graph is None:
             raise optuna.TrialPruned
         trial.set_user_attr("graph", graph.to_dict())

@@ -82,8 +82,13 @@ def child_main() -> None:
 def local_workers(plan: Plan, folder: Path, storage: Storage, devices: Sequence[str]) -> Iterator[None]:
     """If one of these dies, the others take over its trials."""
     threads = max(1, core_count() // (len(devices) + 1))
-    environment = os.environ | {"OMP_NUM_THREADS": str(threads), "PYTHONPATH": os.pathsep.join(map(os.path.abspath, sys.path))}
-    children = [subprocess.Popen([sys.executable, "-c", _CHILD], stdin=subprocess.PIPE, env=environment) for _ in devices]
+    environment = os.environ | {
+        "OMP_NUM_THREADS": str(threads),
+        "PYTHONPATH": os.pathsep.join(map(os.path.abspath, sys.path)),
+    }
+    children = [
+        subprocess.Popen([sys.executable, "-c", _CHILD], stdin=subprocess.PIPE, env=environment) for _ in devices
+    ]
     try:
         for child, device in zip(children, devices, strict=True):
             assert child.stdin is not None

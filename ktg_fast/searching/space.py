@@ -76,9 +76,14 @@ class SpaceEdge(DocumentModel):
 
 
 @functools.lru_cache(4096)
-def _edge(source: str, destination: str, gate: str, loss: str, temperature: float, weight: float, attention: float) -> Edge:
+def _edge(
+    source: str, destination: str, gate: str, loss: str, temperature: float, weight: float, attention: float
+) -> Edge:
     """Without the values that make no difference, so that equal edges are equal."""
-    values: dict[str, Any] = {"gate": "through" if source == LABEL and gate == "correct" else gate, "weight": weight}
+    values: dict[str, Any] = {
+        "gate": "through" if source == LABEL and gate == "correct" else gate,
+        "weight": weight,
+    }
     if source != LABEL:
         values |= LOSSES.get(loss, {"loss": loss})
         values["temperature"] = temperature if values.get("prob", "none") != "none" else 1.0
@@ -103,8 +108,12 @@ class Space(DocumentModel):
         if not 1 <= nodes <= MAX_SEARCH_NODES:
             raise InputError(f"nodes: a search takes 1 to {MAX_SEARCH_NODES}, not {nodes}")
         if target.lower() == ENSEMBLE:
-            return cls.from_dict({"nodes": {f"net{i + 1}": {"model": models} for i in range(nodes)}, "target": ENSEMBLE})
-        return cls.from_dict({"nodes": {"target": {"model": target}} | {f"aux{i}": {"model": models} for i in range(1, nodes)}})
+            return cls.from_dict(
+                {"nodes": {f"net{i + 1}": {"model": models} for i in range(nodes)}, "target": ENSEMBLE}
+            )
+        return cls.from_dict(
+            {"nodes": {"target": {"model": target}} | {f"aux{i}": {"model": models} for i in range(1, nodes)}}
+        )
 
     @model_validator(mode="after")
     def _consistent(self) -> Self:
@@ -124,10 +133,17 @@ class Space(DocumentModel):
                 raise ValueError(place + "a label edge is cross-entropy; remove `loss` and `temperature`")
             seen.add(pair)
         # The fullest graph meets the graph file's own rules, and with it every other.
-        edges = [_edge(*pair, "through", loss, 1, 1, 1) for pair, options in self.options.items() for loss in options["loss"]]
+        edges = [
+            _edge(*pair, "through", loss, 1, 1, 1) for pair, options in self.options.items() for loss in options["loss"]
+        ]
         fullest = {(edge.source, edge.destination): edge for edge in edges}
         nodes = {name: {} for name in self.nodes}  # type: ignore[var-annotated]
-        document = {"nodes": nodes, "target": self.target, "edges": list(fullest.values()), "ensemble": self.ensemble}
+        document = {
+            "nodes": nodes,
+            "target": self.target,
+            "edges": list(fullest.values()),
+            "ensemble": self.ensemble,
+        }
         try:
             Graph.from_dict(document)
         except InputError as error:
@@ -142,7 +158,9 @@ class Space(DocumentModel):
         losses = self.losses or (tuple(LOSSES) if self.target == ENSEMBLE else ("prob-closer",))
         found = {}
         for source, destination in dict.fromkeys([*pairs, *listed]):
-            edge = listed.get((source, destination)) or SpaceEdge.model_construct()
+            edge = listed.get((source, destination)) or SpaceEdge.model_construct(
+                source=source, destination=destination
+            )
             usual = {LABEL: ("prob-closer",), ENSEMBLE: ("prob-closer", "prob-apart")}.get(source, losses)
             found[source, destination] = {
                 "gate": edge.gate or self.gates,
@@ -177,7 +195,9 @@ class Space(DocumentModel):
             if picks[0] != "cutoff":
                 edges.append(_edge(source, destination, *picks))
         taught = {edge.destination for edge in edges}
-        nodes = {n: node.with_model(params.get(f"{n}/model", node.model[0]), n in taught) for n, node in self.nodes.items()}
+        nodes = {
+            n: node.with_model(params.get(f"{n}/model", node.model[0]), n in taught) for n, node in self.nodes.items()
+        }
         shared = {key: getattr(self, key) for key in ("attention", "ensemble") if key in self.model_fields_set}
         return useful_part(Graph.model_construct(nodes=nodes, target=self.target, edges=tuple(edges), **shared))
 
@@ -191,7 +211,7 @@ def useful_part(graph: Graph) -> Graph | None:
         kept_edges = [edge for edge in graph.live_edges if edge.destination != ENSEMBLE]
     else:
         kept_edges = list(graph.live_edges)
-    values = {key: getattr(graph, key) for key in graph.model_fields_set} | {
+    values: dict[str, Any] = {key: getattr(graph, key) for key in graph.model_fields_set} | {
         "target": graph.target,
         "nodes": FrozenDict({name: node for name, node in graph.nodes.items() if name in kept}),
         "edges": tuple(edge for edge in kept_edges if edge.destination in kept),

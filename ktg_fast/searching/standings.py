@@ -60,7 +60,9 @@ def status(folder: PathLike) -> SearchResult:
     for name in (RESULT, STANDINGS):
         if (path / name).exists():
             record = read_record(path / name)
-            return SearchResult(path, **{key: record[key] for key in SearchResult.__dataclass_fields__ if key != "folder"})
+            return SearchResult(
+                path, **{key: record[key] for key in SearchResult.__dataclass_fields__ if key != "folder"}
+            )
     return SearchResult(path, None, [], [], [], [], False, 0, None)
 
 

@@ -29,7 +29,9 @@ class Worker:
         """Check the whole job, and record it in `folder` or match it with the record there."""
         self.setup, space, first = plan.prepare(folder / "teachers", callbacks)
         settings = self.setup.settings
-        self.strategy = plan.strategy.model_copy(update={"trials": plan.strategy.trials or PAPER_TRIALS[settings.recipe]})
+        self.strategy = plan.strategy.model_copy(
+            update={"trials": plan.strategy.trials or PAPER_TRIALS[settings.recipe]}
+        )
         self.limit = self.setup.limit(self.strategy.parallel, space.possible_nodes(), len(space.nodes))
         self.folder, self._storage, self._draws = folder, storage, Draws(space, settings.seed, first)
         self._rungs = frozenset(self.strategy.rungs(settings.epochs))
@@ -103,7 +105,12 @@ class Worker:
     def _keep(self, claim: Claim, seed: int, fitted: Fitted) -> None:
         """A leader's folder is a finished run, which `evaluate`, `predict` and `export` take."""
         graph = claim.graph
-        enter(claim.folder, "train", {"trial": claim.trial.number}, {"data": self.setup.data.name, "graph": graph.in_full()})
+        enter(
+            claim.folder,
+            "train",
+            {"trial": claim.trial.number},
+            {"data": self.setup.data.name, "graph": graph.in_full()},
+        )
         graph.save(claim.folder / "graph.yaml")
         write_result(self.setup, graph, seed, fitted, claim.folder)
         Checkpoint(claim.folder).remove()

@@ -56,7 +56,10 @@ def train(
     with setup.running():
         result = drive_one(lambda: train_graph(setup, chosen, folder, setup.settings.seed, "train"), setup.stop)
     for name in chosen.trained:
-        if name in (models or {}) and (module := setup.models.blueprints.instance(name, chosen.nodes[name])) is not None:
+        if (
+            name in (models or {})
+            and (module := setup.models.blueprints.instance(name, chosen.nodes[name])) is not None
+        ):
             module.load_state_dict(read_tensors(weights_path(folder, name))[0])
     return result
 
@@ -88,7 +91,10 @@ def distill(
     result = finished_run(Path(run))
     folder = result.folder
     ensemble = result.ensemble or {"members": [result.target], "combine": "logits"}
-    members = {name: {"model": result.nodes[name]["model"], "weights": weights_path(folder, name)} for name in ensemble["members"]}
+    members = {
+        name: {"model": result.nodes[name]["model"], "weights": weights_path(folder, name)}
+        for name in ensemble["members"]
+    }
     student = "student"
     while student in {name.casefold() for name in members}:
         student += "_"

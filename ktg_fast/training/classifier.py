@@ -125,7 +125,9 @@ class Classifier(nn.Module):
             for start in range(0, len(paths), 8 * self._batch_size):
                 chunk = paths[start : start + 8 * self._batch_size]
                 images = np.stack(list(pool.map(lambda p: read_picture(p, self._stored_size, self.shape[0]), chunk)))
-                yield from zip(chunk, self._logits(Split.whole(images, np.zeros(len(chunk)), "-")).softmax(1), strict=True)
+                yield from zip(
+                    chunk, self._logits(Split.whole(images, np.zeros(len(chunk)), "-")).softmax(1), strict=True
+                )
 
     def export(self, path: PathLike) -> None:
         """Write .safetensors or .onnx. Class names and preprocessing go in the file's metadata, under `ktg_fast`."""
@@ -140,7 +142,9 @@ class Classifier(nn.Module):
         else:
             named = zip(self.notes, self._states(), strict=True)
             tensors = {f"{name}/{key}": value for name, state in named for key, value in state.items()}
-            members = {name: {key: notes[key] for key in ("model", "mean", "std")} for name, notes in self.notes.items()}
+            members = {
+                name: {key: notes[key] for key in ("model", "mean", "std")} for name, notes in self.notes.items()
+            }
             write_tensors(file, tensors, common | {"members": members, "combine": self.combine})
 
     def _states(self) -> Sequence[dict[str, Tensor]]:

@@ -36,7 +36,10 @@ def baselines_for(graph: Graph) -> dict[str, Graph]:
     targets = list(graph.members) if graph.target == ENSEMBLE else [graph.target]
     others = {name: node for name, node in nodes.items() if name not in targets}
     twin = {"twin of " + targets[0]: nodes[targets[0]].model_copy(update={"weights": None})}
-    common: dict[str, Any] = {"target": graph.target, "ensemble": {"members": targets, "combine": graph.ensemble.combine}}
+    common: dict[str, Any] = {
+        "target": graph.target,
+        "ensemble": {"members": targets, "combine": graph.ensemble.combine},
+    }
     own = {name: nodes[name] for name in targets}
     labels = [{"from": LABEL, "to": name} for name in targets]
     teachers = others or twin
@@ -128,7 +131,11 @@ def compare(
         return True
 
     identity = setup.identity() | {"graphs": {name: graph_identity(setup, graph) for name, graph in chosen.items()}}
-    about = {"data": setup.data.name, "graphs": {name: g.in_full() for name, g in chosen.items()}, "given": len(given)}
+    about = {
+        "data": setup.data.name,
+        "graphs": {name: g.in_full() for name, g in chosen.items()},
+        "given": len(given),
+    }
     with exclusive(folder), setup.running():
         enter(folder, "compare", identity, about)
         drive(job, limit, setup.stop)

@@ -52,7 +52,7 @@ def node_seeds(graph: Graph, seed: int) -> list[int]:
 
 def fit(setup: Setup, run: Run) -> Task[Fitted]:
     try:
-        with _lane(setup, run.graph) as lane:
+        with open_lane(setup, run.graph) as lane:
             fitting = _Fitting(setup, run, lane)  # named, so that its buffers outlive the lane's last work
             return (yield from fitting.epochs())
     finally:
@@ -60,7 +60,7 @@ def fit(setup: Setup, run: Run) -> Task[Fitted]:
 
 
 @contextmanager
-def _lane(setup: Setup, graph: Graph) -> Iterator[Lane]:
+def open_lane(setup: Setup, graph: Graph) -> Iterator[Lane]:
     slots: list[Slot] = []
     lane, sound = None, True
     try:
@@ -97,7 +97,9 @@ class _Fitting:
         self.labels = setup.held_out.labels()
         self.measured = set[str]()
         self.starts = self._starts()
-        self.size = sum(2 * v.nbytes for s, w in zip(lane.slots, self.starts, strict=True) if s.trained for v in w.values())
+        self.size = sum(
+            2 * v.nbytes for s, w in zip(lane.slots, self.starts, strict=True) if s.trained for v in w.values()
+        )
 
     def _starts(self) -> list[State]:
         models, starts = self.setup.models, []
@@ -191,7 +193,9 @@ class _Fitting:
         if logits.keys() >= set(graph.members) and (len(graph.nodes) > 1 or graph.target == ENSEMBLE):
             logits[ENSEMBLE] = ensemble_logits(torch.stack([logits[m] for m in graph.members]), graph.ensemble.combine)
         accuracy = {name: int((values.argmax(1) == self.labels).sum()) / len(values) for name, values in logits.items()}
-        progress = (torch.arange(self.per_epoch) + 1 + (epoch - 1) * self.per_epoch) / (self.per_epoch * self.last_epoch)
+        progress = (torch.arange(self.per_epoch) + 1 + (epoch - 1) * self.per_epoch) / (
+            self.per_epoch * self.last_epoch
+        )
         rates = dict(zip(graph.names, self._rates(max(0, self.step - 1)), strict=True))
         return Epoch(
             self.run.name,

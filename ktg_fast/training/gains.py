@@ -45,7 +45,7 @@ class Comparison:
         """From the seeds that every graph has finished, or None while those are fewer than two."""
         job = read_job(folder, "compare")
         names, first = list(job["graphs"]), job["identity"]["settings"]["seed"]
-        seeds = []
+        seeds: list[int] = []
         while all((run_folder(folder, name, first + len(seeds)) / RESULT).exists() for name in names):
             seeds.append(first + len(seeds))
         if len(seeds) < 2:

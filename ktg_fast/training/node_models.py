@@ -77,7 +77,12 @@ class NodeModel:
 
 class NodeModels:
     def __init__(
-        self, blueprints: Blueprints, classes: tuple[str, ...], shape: Shape, normalize: Statistics | None, device: torch.device
+        self,
+        blueprints: Blueprints,
+        classes: tuple[str, ...],
+        shape: Shape,
+        normalize: Statistics | None,
+        device: torch.device,
     ) -> None:
         self.blueprints, self._classes, self._shape = blueprints, classes, shape
         self._normalize, self._device = normalize, device

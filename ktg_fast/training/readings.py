@@ -9,7 +9,9 @@ from ..loss.backend import needs_correct
 
 
 def diverged(name: str, epoch: int, what: str) -> DivergedError:
-    return DivergedError(f'node "{name}" diverged in epoch {epoch}: its {what} not finite; lower --lr or its edges\' weights')
+    return DivergedError(
+        f'node "{name}" diverged in epoch {epoch}: its {what} not finite; lower --lr or its edges\' weights'
+    )
 
 
 def check_finite(graph: Graph, readings: Tensor, epoch: int) -> None:

@@ -40,7 +40,11 @@ def write_result(setup: Setup, graph: Graph, seed: int, fitted: Fitted, folder: 
     _write_samples(setup, graph, fitted, folder / SAMPLES)
     accuracy, guesses, frozen = fitted.history[-1].nodes, list(fitted.predictions.values()), graph.frozen
     nodes = {
-        name: {"accuracy": accuracy[name], "model": setup.models.of(name, node).blueprint.name, "frozen": name in frozen}
+        name: {
+            "accuracy": accuracy[name],
+            "model": setup.models.of(name, node).blueprint.name,
+            "frozen": name in frozen,
+        }
         for name, node in graph.nodes.items()
     }
     ensemble = {"accuracy": accuracy.get(ENSEMBLE), "members": graph.members, "combine": graph.ensemble.combine}

@@ -121,7 +121,10 @@ class Setup:
             if node.weights:
                 self.models.stored(model, node.weights)
             if trains:
-                Updater([torch.zeros(2, 2) for p in model.template.parameters() if p.requires_grad][:1], self.optimization(name, node))
+                Updater(
+                    [torch.zeros(2, 2) for p in model.template.parameters() if p.requires_grad][:1],
+                    self.optimization(name, node),
+                )
 
     def needs_teaching(self, name: str, node: Node) -> bool:
         """Whether the node, if frozen, has to be trained alone first."""
@@ -139,7 +142,10 @@ class Setup:
 
     def identity(self) -> dict[str, Any]:
         settings = {key: value for key, value in self.settings.in_full().items() if key != "device"}
-        return {"data": self.data_identity | {"classes": digest(self.data.classes)}, "settings": settings | {"shape": self.shape}}
+        return {
+            "data": self.data_identity | {"classes": digest(self.data.classes)},
+            "settings": settings | {"shape": self.shape},
+        }
 
     def limit(self, parallel: int | None, nodes: Iterable[tuple[str, Node]], per_graph: int) -> Limit:
         """How many graphs of `per_graph` of these nodes to run at once."""
@@ -158,7 +164,9 @@ class Setup:
 
     def _slot_bytes(self, model: NodeModel) -> int:
         batches = self.pool.batches
-        activations = model.traits.values * batches.precision.itemsize * (batches.size * 2 + batches.evaluation_size // 4)
+        activations = (
+            model.traits.values * batches.precision.itemsize * (batches.size * 2 + batches.evaluation_size // 4)
+        )
         return activations + 20 * sum(p.numel() for p in model.template.parameters())
 
     def _free_slots(self) -> None:

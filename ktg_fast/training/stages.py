@@ -118,7 +118,9 @@ def _teacher(setup: Setup, name: str, node: Node, seed: int) -> Task[State]:
     alone = node.model_copy(update={"layer": None, "batch_stats": False})
     job = setup.identity()
     made_from = job["settings"] | {"seed": seed, "precision": setup.pool.batches.precision}
-    key = digest(__version__, job["data"]["train"], made_from, setup.node_identity(name, alone), model.traits.fingerprint)
+    key = digest(
+        __version__, job["data"]["train"], made_from, setup.node_identity(name, alone), model.traits.fingerprint
+    )
     folder = setup.teachers / key
     path, lock = folder / "teacher.safetensors", lock_in(folder)
     while True:
@@ -135,7 +137,9 @@ def _teacher(setup: Setup, name: str, node: Node, seed: int) -> Task[State]:
         try:
             if not path.exists():
                 graph = Graph.from_dict({"nodes": {name: alone}, "edges": [{"from": LABEL, "to": name}]})
-                fitted = yield from fit(setup, Run(f"teacher {model.blueprint.name}", graph, seed, folder, rungs=frozenset()))
+                fitted = yield from fit(
+                    setup, Run(f"teacher {model.blueprint.name}", graph, seed, folder, rungs=frozenset())
+                )
                 yield from waited(setup.background(write_weights, setup, path, name, alone, fitted.weights[name]))
                 Checkpoint(folder).remove()
         finally:

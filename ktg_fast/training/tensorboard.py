@@ -21,7 +21,9 @@ class TensorBoard:
         if not isinstance(event, Epoch):
             return
         if event.run not in self._writers:  # purge_step drops what a killed run wrote after its checkpoint
-            self._writers[event.run] = SummaryWriter(str(self._folder / event.run.replace("/", "_")), purge_step=event.epoch)
+            self._writers[event.run] = SummaryWriter(
+                str(self._folder / event.run.replace("/", "_")), purge_step=event.epoch
+            )
         groups = {"accuracy": event.nodes, "train accuracy": event.train_accuracy, "lr": event.lr}
         for group, values in (("loss", event.losses), ("gate", event.gates)):
             groups[group] = {f"edge {number}": value for number, value in enumerate(values, 1)}

@@ -1,0 +1,63 @@
+"""Timing a user's own graph."""
+
+from pathlib import Path
+from typing import Any
+
+import torch
+from torch.profiler import ProfilerActivity, profile
+
+from ..data import DataLike
+from ..engine.pool import map_size
+from ..files import replacing
+from ..graph import Graph
+from ..loss.maps import common_size
+from ..training.settings import SettingsLike, settings_from
+from ..training.setup import Setup
+from ..training.stages import all_nodes
+from .contests import epoch_contenders, loss_contenders, random_images
+from .machine import describe
+from .timing import Contender, finished, race
+
+_LOSS_REPEATS = 10
+
+
+def profiled(contender: Contender) -> profile:
+    """On a CPU the nodes run on threads of their own, which the profiler leaves out unless told."""
+    activities = [ProfilerActivity.CPU, *([ProfilerActivity.CUDA] if torch.cuda.is_initialized() else [])]
+    every_thread = torch._C._profiler._ExperimentalConfig(profile_all_threads=True)
+    with profile(activities=activities, experimental_config=every_thread) as recording:
+        finished(contender)
+    return recording
+
+
+def bench(
+    graph: Graph,
+    data: DataLike | None,
+    settings: SettingsLike,
+    steps: int,
+    rounds: int,
+    trace: Path | None,
+    allow_code: bool,
+    overrides: dict[str, Any],
+) -> dict[str, Any]:
+    """With no `data`, an epoch is `steps` batches of random images, and a fifth as many to evaluate."""
+    chosen = settings_from(settings, overrides | {"epochs": 1, "milestones": [2]})
+    images = steps * chosen.batch_size
+
+    def prepare() -> Setup:
+        source = random_images(images, max(2, images // 5), chosen.image_size or 32) if data is None else data
+        return Setup(source, chosen, all_nodes(graph), allow_code=allow_code, nodes_at_once=len(graph.trained))
+
+    with epoch_contenders(prepare, graph) as contenders:
+        timings = {"epoch with evaluation": race(contenders, rounds)}
+        if trace:
+            with replacing(trace) as scratch:
+                profiled(contenders["ours"]).export_chrome_trace(str(scratch))
+    setup = prepare()
+    sizes = [map_size(name, setup.models.of(name, graph.nodes[name]).traits) for name in graph.attending]
+    shape, side = (setup.settings.batch_size, len(setup.data.classes)), min(common_size((), sizes or [(1, 1)]))
+    with loss_contenders(
+        graph, shape, side, setup.device, _LOSS_REPEATS, compiled=setup.device.type == "cuda"
+    ) as contenders:
+        timings["loss and gradient"] = race(contenders, 5 * rounds, _LOSS_REPEATS)
+    return {"machine": describe(setup.device), "graph": graph.to_dict(), "unit": "seconds", "timings": timings}
