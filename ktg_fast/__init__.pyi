@@ -35,6 +35,7 @@ from .training.api import distill as distill
 from .training.api import train as train
 from .training.classifier import Classifier as Classifier
 from .training.comparison import compare as compare
+from .training.events import ComparisonProgress as ComparisonProgress
 from .training.events import Ended as Ended
 from .training.events import Epoch as Epoch
 from .training.events import Step as Step

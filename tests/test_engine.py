@@ -54,11 +54,11 @@ def prepared(executor, graph=GRAPH, **options):
     return Setup(colours(train=40, test=13), settings, graph.nodes.items(), models=MODELS, executor=executor)
 
 
-def trained(setup, folder, graph=GRAPH, seed=0):
+def trained(setup, folder, graph=GRAPH, seed=0, rungs=None):
     teachers = {n: setup.models.fresh(setup.models.of(n, graph.nodes[n]), 7) for n in graph.frozen}
     watching = setup.executor if isinstance(setup.executor, Replaying) else contextlib.nullcontext()
     with setup.running(keep_slots=True), watching:
-        return drive_one(lambda: fit(setup, Run("run", graph, seed, folder, teachers)), setup.stop)
+        return drive_one(lambda: fit(setup, Run("run", graph, seed, folder, teachers, rungs)), setup.stop)
 
 
 def flat(weights):
@@ -116,14 +116,15 @@ def test_the_fused_kernel_drives_the_same_steps(kernel_device, tmp_path):
     assert distance_from_plain(setup, tmp_path) < 1e-3
 
 
-def test_removing_any_one_wait_is_a_race(tmp_path):
+def test_removing_any_one_wait_is_a_race(tmp_path, monkeypatch):
+    monkeypatch.setattr("ktg_fast.training.checkpoint.SAVING_SHARE", 1e9)  # save after an epoch with no evaluation
     clean = Replaying()
-    trained(prepared(clean, epochs=1), tmp_path)
+    trained(prepared(clean, epochs=2), tmp_path / "clean", rungs=frozenset())
     assert len(clean.waits) == 6
     assert {"batch", "forward a", "forward teacher", "loss", "backward b", "evaluate a"} <= clean.ranges
-    for wait in clean.waits:
+    for number, wait in enumerate(clean.waits):
         with pytest.raises(Race):
-            trained(prepared(Replaying(without=wait), epochs=1), tmp_path)
+            trained(prepared(Replaying(without=wait), epochs=2), tmp_path / str(number), rungs=frozenset())
 
 
 def test_a_rate_that_is_baked_in_is_noticed(tmp_path, monkeypatch):

@@ -14,7 +14,6 @@ import ktg_fast
 from ktg_fast import DivergedError, Ended, Epoch, InputError, Objective, SearchProgress, Space, search
 from ktg_fast.engine.cpu import CpuExecutor
 from ktg_fast.engine.slot import Slot
-from ktg_fast.training import setup as setup_module
 from ktg_fast.training.scheduler import Limit
 
 from .parts import DROPPING, LINEAR, TINY, cli, colours, colours_file, dropping, same_weights, tiny, weights_of
@@ -49,7 +48,7 @@ def test_a_search_from_the_command_line_to_its_retrained_winner(tmp_path, device
         data,
         "--out",
         out,
-        f"--target {TINY} --models {TINY} --trials 24 --epochs 3 --batch-size 32 --device",
+        f"--target {TINY} --models {TINY} --trials 24 --epochs 3 --batch-size 8 --schedule cosine --validation 0.3 --device",
         device,
     )
     output = cli(*command)
@@ -120,7 +119,7 @@ def test_a_trial_is_the_same_alone_and_among_others(tmp_path, device):
 
 def test_trials_at_once_do_not_race_and_capture_once_for_each_slot(tmp_path, monkeypatch):
     executor = Replaying()
-    monkeypatch.setattr(setup_module, "executor_for", lambda *_: executor)
+    monkeypatch.setattr("ktg_fast.training.setup.executor_for", lambda *_: executor)
     space = {"nodes": {"a": {"model": DROPPING}, "b": {"model": DROPPING}}, "gates": ["through", "linear"]}
     with executor:
         result = search(
@@ -195,7 +194,7 @@ def test_running_out_of_memory_lowers_the_number_at_once(tmp_path, monkeypatch, 
                 stream.close = lambda close=stream.close: (alive.discard(stream), close())
             return stream
 
-    monkeypatch.setattr(setup_module, "executor_for", lambda *_: Cramped())
+    monkeypatch.setattr("ktg_fast.training.setup.executor_for", lambda *_: Cramped())
     room = 4
     result = search(hard(), tmp_path / "cramped", trials=10, parallel=5, **SMALL)
     assert len(result.trials) == 10 and {trial["state"] for trial in result.trials} <= {"COMPLETE", "PRUNED"}
@@ -262,7 +261,7 @@ def test_an_ensemble_search_picks_among_the_six_losses(tmp_path):
 
 
 def test_an_objective_for_an_own_study():
-    objective = Objective(hard(), nodes=2, models={"plain": tiny, "dropping": dropping}, epochs=3, batch_size=32)
+    objective = Objective(hard(), nodes=2, models={"plain": tiny, "dropping": dropping}, epochs=3, batch_size=8, lr=0.5)
     study = optuna.create_study(
         direction="maximize", sampler=optuna.samplers.RandomSampler(0), pruner=optuna.pruners.MedianPruner(1)
     )

@@ -9,7 +9,7 @@ from rich.progress import BarColumn, Progress, TaskID, TextColumn
 
 from ..figures import percent
 from ..searching.standings import SearchProgress
-from ..training.events import Callback, Ended, Epoch, Step
+from ..training.events import Callback, ComparisonProgress, Ended, Epoch, Step
 from .console import plain, say, stderr
 
 _LOG_EVERY = 15.0  # seconds
@@ -56,6 +56,9 @@ class _Display:
                 known.pop(event.run, None)
             if event.run in self._tasks:
                 self._bars.remove_task(self._tasks.pop(event.run))
+        elif isinstance(event, ComparisonProgress):
+            note = ", ".join(filter(None, [f"{event.finished} of {event.runs} runs", time_left(event.seconds_left)]))
+            self._show("comparison", event.finished, event.runs, note, worth_logging=True)
         elif isinstance(event, SearchProgress):
             self._searching = True
             self._show("search", event.finished, event.trials, search_line(event), event.seconds_left is not None)

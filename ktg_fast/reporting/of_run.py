@@ -69,6 +69,7 @@ def _edges(graph: Graph, history: list[Epoch]) -> Section:
     section = Section(
         "Edges",
         "Each edge's loss, after its gate and weight, and its gate's mean value, by the node that it trains.",
+        wide=True,
     )
     epochs = [epoch.epoch for epoch in history]
     for destination in dict.fromkeys(edge.destination for edge in graph.live_edges):

@@ -17,6 +17,7 @@ class Section:
     pictures: list[tuple[str, str]] = field(default_factory=list)  # caption and URL
     headings: Sequence[str] = ()
     rows: Sequence[Sequence[object]] = ()
+    wide: bool = False  # its pictures stand one above the other
 
     def showing(self, figure: Figure, caption: str = "") -> "Section":
         self.pictures.append((caption, as_url(figure)))
@@ -35,4 +36,4 @@ def chart(x: str, y: str, size: tuple[float, float] = (5.4, 3.2)) -> tuple[Figur
 
 def legend(axes: Axes, names: Sequence[str]) -> None:
     """By position, because Matplotlib hides a label that begins with an underscore."""
-    axes.legend(axes.get_lines()[: len(names)], [shortened(name, 30) for name in names], fontsize=8)
+    axes.legend(axes.get_lines()[: len(names)], [shortened(name, 30) for name in names], fontsize=8, loc="lower right")

@@ -1,6 +1,7 @@
 """`compare`: graphs beside the known methods, over several seeds."""
 
 import os
+import time
 from collections import deque
 from collections.abc import Mapping, Sequence
 from dataclasses import asdict
@@ -17,7 +18,7 @@ from ..graph.lookup import GraphLike, graph_from
 from ..graph.presets import TEMPERATURE
 from ..jobs import JOB, RESULT, enter, exclusive, read_job
 from .api import check_graph
-from .events import Callback
+from .events import Callback, ComparisonProgress
 from .gains import Comparison, run_folder
 from .node_models import OwnModels
 from .scheduler import Task, drive
@@ -119,7 +120,16 @@ def compare(
     limit = setup.limit(parallel, nodes, len(lead.nodes))
     waiting = deque((name, setup.settings.seed + k) for k in range(seeds) for name in chosen)
 
+    runs, began = list(waiting), time.monotonic()
+    done_before = sum((run_folder(folder, *run) / RESULT).exists() for run in runs)
+
+    def tell_progress() -> None:
+        done = sum((run_folder(folder, *run) / RESULT).exists() for run in runs)
+        pace = (time.monotonic() - began) / (done - done_before) if done > done_before else None
+        setup.emit(ComparisonProgress(done, len(runs), pace and pace * (len(runs) - done)))
+
     def job() -> Task[bool]:
+        tell_progress()
         if not waiting:
             return False
         name, seed = waiting.popleft()

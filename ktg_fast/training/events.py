@@ -35,4 +35,11 @@ class Ended:
     run: str
 
 
+@dataclass(frozen=True)
+class ComparisonProgress:
+    finished: int  # runs, of `runs`
+    runs: int
+    seconds_left: float | None
+
+
 Callback = Callable[[Any], None]

@@ -15,19 +15,18 @@ def diverged(name: str, epoch: int, what: str) -> DivergedError:
 
 
 def check_finite(graph: Graph, readings: Tensor, epoch: int) -> None:
-    """NaN soon spreads along the edges, so blame the node all of whose edges had it first."""
+    """NaN soon spreads along the edges, so blame the node that touches most of the edges that had it first."""
     broken = ~readings[:, : len(graph.edges)].isfinite()
     if not broken.any():
         return
     first = broken[broken.any(1)][0].tolist()
-    live = [(edge, bad) for edge, bad in zip(graph.edges, first, strict=True) if edge.live]
-    suspects = [edge.destination for edge, bad in live if bad] + [edge.source for edge, bad in live if bad]
-    wholly = (
-        name
-        for name in suspects
-        if name in graph.nodes and all(bad for edge, bad in live if name in (edge.source, edge.destination))
-    )
-    raise diverged(next(wholly, suspects[0]), epoch, "loss is")
+    bad = [edge for edge, is_bad in zip(graph.edges, first, strict=True) if is_bad]
+    suspects = [name for name in graph.names if any(name in (edge.source, edge.destination) for edge in bad)]
+
+    def guilt(name: str) -> tuple[int, bool]:
+        return sum(name in (e.source, e.destination) for e in bad), any(name == e.destination for e in bad)
+
+    raise diverged(max(suspects, key=guilt, default=ENSEMBLE), epoch, "loss is")
 
 
 def train_accuracy(graph: Graph, readings: Tensor) -> dict[str, float]:
