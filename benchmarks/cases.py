@@ -1,0 +1,44 @@
+"""The graphs and data that the benchmarks share."""
+
+import itertools
+
+from ktg_fast import Graph, Settings
+from ktg_fast.bench.contests import random_images
+from ktg_fast.training.setup import Setup
+
+GATES = "through", "linear", "correct"
+
+
+def dense(models, frozen=(), windows=None):
+    """Every edge is live, with the gates in turn. With `windows`, edges between nodes carry attention too."""
+    names = [f"n{k}" for k in range(len(models))]
+    pairs = [(s, d) for d in names if d not in frozen for s in ("label", *names) if s != d]
+    edges = [{"from": s, "to": d, "gate": gate} for (s, d), gate in zip(pairs, itertools.cycle(GATES))]
+    for edge, way in zip((e for e in edges if windows and e["from"] != "label"), itertools.cycle(("closer", "apart"))):
+        edge |= {"prob": way, "attention": way}
+    nodes = {name: {"model": model} for name, model in zip(names, models, strict=True)}
+    return Graph.from_dict({"nodes": nodes, "edges": edges, "attention": {"windows": windows or []}})
+
+
+# The graph, the side of its images, its batch size, and the steps in an epoch on a CPU and on a GPU.
+EPOCHS = {
+    "three-resnet32": (dense(["resnet32"] * 3), 32, 64, (15, 150)),
+    "mixed": (dense(["resnet32", "wrn28_2", "resnet110"], frozen=["n2"]), 32, 64, (10, 150)),
+    "three-abn18": (dense(["abn_resnet18"] * 3, windows=[3, 7, 11]), 224, 16, (5, 40)),
+}
+
+
+def preparing(case, device, scale=1, **changes):
+    """A graph, and a function that sets its epoch up. A fifth as many images are evaluated as trained on."""
+    graph, side, batch, steps = EPOCHS[case]
+    executor = changes.pop("executor", None)
+    images = round(steps[device.type == "cuda"] * scale) * batch
+    settings = Settings.from_dict(
+        {"epochs": 1, "milestones": [2], "lr": 0.01, "batch_size": batch, "image_size": side} | changes
+    )
+
+    def prepare():
+        data = random_images(images, images // 5, 256 if side == 224 else side)
+        return Setup(data, settings, graph.nodes.items(), nodes_at_once=len(graph.trained), executor=executor)
+
+    return graph, prepare

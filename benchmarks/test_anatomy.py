@@ -1,0 +1,160 @@
+"""Where an epoch's time and memory go, and what each part of the design adds."""
+
+import collections
+import resource
+
+import pytest
+import torch
+from torch.utils.flop_counter import FlopCounterMode
+
+from ktg_fast.bench.api import profiled
+from ktg_fast.bench.contests import baseline, our_epoch
+from ktg_fast.bench.stock import Workload
+from ktg_fast.bench.timing import finished, in_own_process, race
+from ktg_fast.engine.cpu import CpuExecutor, ThreadStream
+from ktg_fast.engine.cuda import CudaExecutor
+from ktg_fast.hardware import core_count
+
+from .cases import EPOCHS, preparing
+from .test_growth import resident_megabytes, warm_epoch
+
+
+class OneStream(CpuExecutor):
+    """Nodes one after another, each with every core."""
+
+    def __init__(self):
+        super().__init__()
+        self.only = ThreadStream(core_count())
+        self.only.close = lambda: None
+
+    def stream(self, for_lane=False):
+        return self.only
+
+
+def test_without(contest, device):
+    changes = {"everything on": {}, "no bf16": {"precision": "fp32"}}
+    if device.type == "cuda":
+        switches = {
+            "fused loss": {"loss_backend": "torch"},
+            "streams": {"overlap": False},
+            "replay": {"captures": False},
+            "compiling": {"compiles": False},
+        }
+        changes |= {f"no {part}": {"executor": CudaExecutor(device, **switch)} for part, switch in switches.items()}
+    else:
+        changes["no streams"] = {"executor": OneStream()}
+    torch.backends.cudnn.benchmark = True
+    contest({name: warm_epoch(device, scale=2 / 3, **change) for name, change in changes.items()}, rounds=3)
+
+
+def contender(kind, case, device, scale):
+    graph, prepare = preparing(case, device, scale)
+    setup = prepare()
+    return setup, our_epoch(setup, graph) if kind == "ours" else baseline(kind, Workload.of(setup, graph)).epoch
+
+
+def test_launches_and_host_reads(keep, device):
+    """For one step: the difference between a longer and a shorter epoch. On a CPU a launch is an operator call."""
+
+    def count(kind, scale):
+        setup, epoch = contender(kind, "three-resnet32", device, scale)
+        finished(epoch)
+        events = profiled(epoch).events()
+        if device.type == "cuda":
+            launches = sum(
+                "LaunchKernel" in e.name or "GraphLaunch" in e.name or "Memcpy" in e.name
+                for e in events
+                if e.name.startswith("cu")
+            )
+        else:
+            launches = sum(
+                e.name.startswith("aten::") and not (e.cpu_parent and e.cpu_parent.name.startswith("aten::"))
+                for e in events
+            )
+        return setup.train.steps, launches, sum(e.name == "aten::_local_scalar_dense" for e in events)
+
+    figures = {}
+    for kind in ("ours", "eager", "tuned"):
+        short, long = (count(kind, steps / EPOCHS["three-resnet32"][3][device.type == "cuda"]) for steps in (2, 4))
+        figures[kind] = {
+            name: (long[k] - short[k]) / (long[0] - short[0]) for k, name in ((1, "launches"), (2, "host reads"))
+        }
+    keep(counts=figures)
+
+
+@pytest.mark.parametrize("case", EPOCHS)
+def test_floor(keep, device, case):
+    """A step cannot beat five passes over its convolutions' outputs, nor its arithmetic at a large product's rate."""
+    graph, prepare = preparing(case, device, scale=0.6)
+    setup = prepare()
+    work, values, operations = Workload.of(setup, graph), [], 0
+    for name, network in work.networks.items():
+        passes = 5 if name in graph.trained else 2
+        for module in network.modules():
+            if isinstance(module, torch.nn.Conv2d):
+                module.register_forward_hook(lambda m, x, y, passes=passes: values.append(passes * y.numel()))
+        with FlopCounterMode(display=False) as counter, torch.no_grad():
+            network.eval()(torch.zeros(1, *setup.shape))
+        operations += counter.get_total_flops() * (3 if name in graph.trained else 1)
+    block, square = (
+        torch.zeros(1 << 27, dtype=work.precision, device=device),
+        torch.randn(2048, 2048, device=device).to(work.precision),
+    )
+    probes = {
+        "copy": lambda: block[: 1 << 26].copy_(block[1 << 26 :]),
+        "product": lambda: square @ square,
+        "epoch": our_epoch(setup, graph),
+    }
+    race(probes, 1)
+    times = {name: timing["median"] for name, timing in race(probes, 2).items()}
+    images = len(setup.train.split) + len(setup.held_out.split) / 3  # an evaluated image costs about a third
+    keep(
+        epoch=times["epoch"],
+        memory_floor=images * sum(values) / block.numel() * times["copy"],
+        arithmetic_floor=images * operations / (2 * 2048**3) * times["product"],
+    )
+
+
+@pytest.mark.parametrize("case", EPOCHS)
+def test_profile(keep, device, case):
+    """The share of the operators' own time, by kind."""
+    graph, prepare = preparing(case, device, scale=0.2)
+    finished(epoch := our_epoch(prepare(), graph))
+    calls = collections.defaultdict(list)
+    for event in profiled(epoch).events():
+        if (
+            device.type == "cuda"
+            and event.device_type == torch.autograd.DeviceType.CUDA
+            and not event.is_user_annotation
+        ):
+            calls[event.name].append(event.device_time_total)
+        elif device.type == "cpu" and event.name.startswith("aten::"):
+            calls[event.name].append(event.self_cpu_time_total)
+    total = sum(map(sum, calls.values()))
+    keep(
+        shares={
+            name[:80]: sum(times) / total for name, times in sorted(calls.items(), key=lambda item: -sum(item[1]))[:8]
+        }
+    )
+
+
+@pytest.mark.parametrize("case", EPOCHS)
+def test_memory(keep, device, case):
+    """The peak during a short epoch, above what the process held with its data and models loaded."""
+
+    def measuring(kind):
+        _, epoch = contender(kind, case, device, 0.4 if device.type == "cpu" else 0.05)
+        before = resident_megabytes() if device.type == "cpu" else torch.cuda.memory_reserved() >> 20
+        finished(epoch)
+        peak = (
+            resource.getrusage(resource.RUSAGE_SELF).ru_maxrss >> 10
+            if device.type == "cpu"
+            else torch.cuda.max_memory_reserved() >> 20
+        )
+        return lambda: peak - before
+
+    megabytes = {}
+    for kind in ("ours", "eager"):
+        with in_own_process(lambda kind=kind: measuring(kind)) as result:
+            megabytes[kind] = result()
+    keep(megabytes=megabytes)
