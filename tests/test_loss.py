@@ -12,6 +12,7 @@ from hypothesis import strategies as st
 
 from ktg_fast import Graph, GraphLoss, InputError
 from ktg_fast.bench.eager import eager_losses
+from ktg_fast.loss.backend import LossInputs
 
 from .generated import graphs
 from .parts import graph_of, relative_error
@@ -217,10 +218,8 @@ def test_a_label_out_of_range_is_never_used_as_an_index(backend, label):
     if device == "cpu":
         with pytest.raises(InputError, match=f"{label} is out of range"):
             loss(logits, labels)
-    from ktg_fast.loss.backend import LossInputs
-
-    per_node, _ = loss.on(logits.device).losses(LossInputs(logits, None, None, labels, torch.ones((), device=device)))
-    assert per_node.isnan().all()
+    graded = loss.on(logits.device).grade(LossInputs(logits, None, None, labels, torch.ones((), device=device)))
+    assert graded.per_node.isnan().all()
 
 
 @pytest.mark.parametrize(

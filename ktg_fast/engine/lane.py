@@ -110,9 +110,10 @@ class Lane:
     def _grade(self, progress: float, readings: Tensor) -> None:
         self._batch.progress.fill_(progress)
         torch._foreach_copy_(self._rows, self._outputs)
-        gradients, found = self._backend.gradients(self._batch)
+        graded = self._backend.grade(self._batch)
+        gradients = graded.logits if graded.shared is None else graded.logits + graded.shared, graded.aux, graded.maps
         torch._foreach_copy_(self._gradients, [_present(gradients[kind])[n] for kind, n in self._returns])
-        readings.copy_(found)
+        readings.copy_(graded.readings)
 
     def _step_through_autograd(
         self, progress: float, rates: Sequence[float], seeds: Sequence[int], readings: Tensor

@@ -1,8 +1,8 @@
 """What the two back ends take and give."""
 
-from collections.abc import Sequence
-from typing import NamedTuple, Protocol
+from typing import Any, NamedTuple, Protocol
 
+import torch
 from torch import Tensor
 
 from ..graph import ENSEMBLE, GATES, LABEL, Edge, Graph
@@ -17,16 +17,41 @@ class LossInputs(NamedTuple):
     labels: Tensor  # [B]
     progress: Tensor  # float32, 0-d
     aux_nodes: tuple[int, ...] = ()
+    labels_in_range: bool = False  # known to hold no ignored or bad label
+
+
+class Graded(NamedTuple):
+    """Losses, and the gradients of their total. All are float32 and outside autograd."""
+
+    per_node: Tensor
+    readings: Tensor  # each edge's loss in file order, then each node's and the ensemble's accuracy
+    logits: Tensor  # without the part that comes from the ensemble's label edge
+    aux: Tensor | None
+    maps: Tensor | None
+    shared: Tensor | None  # that part
+    shares: Tensor | None  # [N]: how the nodes share that edge's loss
 
 
 class Backend(Protocol):
-    """Readings are detached: each edge's loss in file order, then each node's and the ensemble's accuracy."""
+    def grade(self, inputs: LossInputs) -> Graded:
+        """`inputs` must be detached."""
 
-    def losses(self, inputs: LossInputs) -> tuple[Tensor, Tensor]:
-        """Return the differentiable loss of each node, and the readings."""
 
-    def gradients(self, inputs: LossInputs) -> tuple[Sequence[Tensor | None], Tensor]:
-        """Return the total's gradients with respect to (logits, aux, maps), and the readings."""
+class WithGradients(torch.autograd.Function):
+    """Ties a back end's gradients to its losses. Sources are detached, so node n's loss moves only row n."""
+
+    @staticmethod
+    def forward(ctx: Any, logits: Tensor, aux: Any, maps: Any, per_node: Tensor, *gradients: Any) -> Tensor:
+        ctx.save_for_backward(*gradients)
+        return per_node.clone()
+
+    @staticmethod
+    def backward(ctx: Any, upstream: Tensor) -> tuple[Tensor | None, ...]:
+        logits, aux, maps, shared, shares = ctx.saved_tensors
+        scale = upstream.view(-1, 1, 1)
+        logits = logits * scale if shared is None else logits * scale + shared * (shares * upstream).sum()
+        scaled = logits, None if aux is None else aux * scale, None if maps is None else maps * scale[..., None]
+        return (*scaled, None, None, None, None, None, None)
 
 
 def needs_correct(edge: Edge) -> bool:

@@ -2,6 +2,7 @@
 
 import os
 from collections.abc import Mapping, Sequence
+from contextlib import nullcontext
 from typing import NamedTuple
 
 import torch
@@ -10,7 +11,7 @@ from torch import Tensor, nn
 from ..errors import InputError, unknown
 from ..graph import ENSEMBLE, Graph
 from ..hardware import HAS_TRITON, uses_triton
-from .backend import IGNORED_LABEL, Backend, LossInputs
+from .backend import IGNORED_LABEL, Backend, LossInputs, WithGradients
 from .extensions import NodeView, OwnLosses
 from .maps import FromHalf, common_size, pooled
 from .torch_backend import TorchBackend
@@ -91,20 +92,20 @@ class GraphLoss(nn.Module):
         """
         stacked = self._stack("logits", logits, range(len(self._names)), 2)
         device = stacked.device
-        _check_labels(labels, stacked)
-        if not isinstance(progress, Tensor):
-            if not 0 <= progress <= 1:
-                raise InputError(f"progress runs from 0 to 1, not {progress}")
-            progress = torch.ones((), dtype=torch.float32, device=device) * progress
-        progress = progress.detach().to(device, torch.float32).reshape(())
+        in_range = _check_labels(labels, stacked)
+        progress = _as_scalar(progress, device)
 
         aux_nodes = () if aux is None else tuple(i for i in range(len(aux)) if aux[i] is not None)
         heads = self._stack("aux", aux, aux_nodes, 2) if aux is not None and aux_nodes else None
         if heads is not None and (heads.shape != stacked.shape or heads.device != device):
             raise InputError(f"aux: must match the logits, {list(stacked.shape[1:])} on {device}")
-        inputs = LossInputs(stacked, heads, self._maps(maps, stacked), labels.long(), progress, aux_nodes)
-        with torch.autocast(device.type, enabled=False):
-            per_node, readings = self.on(device).losses(inputs)
+        seen = self._maps(maps, stacked)
+        inputs = LossInputs(
+            stacked.detach(), _detached(heads), _detached(seen), labels.long(), progress, aux_nodes, in_range
+        )
+        with torch.autocast(device.type, enabled=False) if torch.is_autocast_enabled(device.type) else nullcontext():
+            graded = self.on(device).grade(inputs)
+        per_node, readings = WithGradients.apply(stacked, heads, seen, graded.per_node, *graded[2:]), graded.readings
         if self._own is not None:
             views = []
             for i in range(len(stacked)):
@@ -128,7 +129,14 @@ class GraphLoss(nn.Module):
     def _stack(self, what: str, values: PerNode, needed: Sequence[int], dimensions: int) -> Tensor:
         """[N, ...], with zeros for the nodes that are not needed."""
         if isinstance(values, Tensor):
-            self._check_each(what, values.detach(), needed[:1], dimensions)
+            shape = values.shape
+            if (
+                shape[:1] != (len(self._names),)
+                or len(shape) != dimensions + 1
+                or 0 in shape
+                or not values.is_floating_point()
+            ):
+                self._check_each(what, values, needed, dimensions)
             return values
         given = dict(zip(needed, self._check_each(what, values, needed, dimensions), strict=True))
         first = given[needed[0]]
@@ -158,22 +166,42 @@ class GraphLoss(nn.Module):
         return stacked
 
 
+def _as_scalar(progress: float | Tensor, device: torch.device) -> Tensor:
+    if isinstance(progress, Tensor):
+        progress = progress.detach().to(device, torch.float32)
+        return progress.reshape(()) if progress.ndim else progress
+    if not 0 <= progress <= 1:
+        raise InputError(f"progress runs from 0 to 1, not {progress}")
+    if torch.compiler.is_compiling():  # as a factor, the number stays an input instead of becoming a constant
+        return torch.ones((), dtype=torch.float32, device=device) * progress
+    return torch.full((), progress, dtype=torch.float32, device=device)
+
+
+def _detached(values: Tensor | None) -> Tensor | None:
+    return None if values is None else values.detach()
+
+
 def _widened(maps: Tensor) -> Tensor:
     return FromHalf.apply(maps) if maps.dtype == torch.float16 else maps
 
 
-def _check_labels(labels: Tensor, logits: Tensor) -> None:
+def _check_labels(labels: Tensor, logits: Tensor) -> bool:
     _, batch, classes = logits.shape
     if classes > MAX_CLASSES:
         raise InputError(f"logits: {classes:,} classes is past the limit of {MAX_CLASSES:,}")
     if labels.shape != (batch,) or labels.is_floating_point() or labels.device != logits.device:
         raise InputError(f"labels: must be {batch} integers on {logits.device}, one for each sample")
-    check_label_range(labels, classes)
+    return check_label_range(labels, classes)
 
 
-def check_label_range(labels: Tensor, classes: int) -> None:
-    """On a GPU or under torch.compile, looking would be a host read. There a bad label makes the loss NaN."""
-    if labels.device.type == "cpu" and not torch.compiler.is_compiling():
-        for label in labels.tolist():
-            if not 0 <= label < classes and label != IGNORED_LABEL:
-                raise InputError(f"labels: {label} is out of range; use 0 to {classes - 1}, or -100 to ignore a sample")
+def check_label_range(labels: Tensor, classes: int) -> bool:
+    """Whether every label is known to name a class.
+
+    On a GPU or under torch.compile, looking would be a host read. There a bad label makes the loss NaN instead.
+    """
+    if not labels.is_cpu or torch.compiler.is_compiling():
+        return False
+    others = [label for label in set(labels.tolist()) if not 0 <= label < classes]
+    for label in set(others) - {IGNORED_LABEL}:
+        raise InputError(f"labels: {label} is out of range; use 0 to {classes - 1}, or -100 to ignore a sample")
+    return not others

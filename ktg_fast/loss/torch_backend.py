@@ -1,7 +1,7 @@
 """The loss in plain torch: edge = weight · mean over the batch of (gate · per-sample loss)."""
 
 from collections import defaultdict
-from collections.abc import Iterable, Sequence
+from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
 import torch
@@ -9,138 +9,168 @@ from torch import Tensor
 
 from ..graph import ENSEMBLE, GATES, LABEL, Edge, Graph
 from . import terms
-from .backend import LossInputs, ensemble_shares, needs_correct, uses_ensemble
+from .backend import Graded, LossInputs, ensemble_shares, needs_correct, uses_ensemble
+
+# A distance is a difference of inner products. Below this, float32 leaves it fewer than four digits.
+_NEAR = 1e-2
 
 
-class _Group(NamedTuple):
-    """Edges that share one vectorised term."""
+class _Pairs(NamedTuple):
+    """The edges that share a term, as [source, destination] tables."""
 
-    rows: Tensor  # their places in the file
-    source: Tensor
-    destination: Tensor
+    rows: Tensor  # their places in the file, and one past the last where there is no edge
+    lenient: Tensor  # 0 where the gate needs the source to be right, else 1
+    places: Tensor  # of the edges in the flattened table
 
 
 class TorchBackend:
     def __init__(self, graph: Graph, smoothing: Sequence[float], device: torch.device) -> None:
-        self.graph, self.device = graph, device
-        self.dtype = torch.float32 if device.type == "mps" else torch.float64
-        self.index = {name: i for i, name in enumerate([*graph.names, ENSEMBLE])} | {LABEL: 0}
-        live = {row: edge for row, edge in enumerate(graph.edges) if edge.live and not edge.loss}
+        def tensor(values: Any, dtype: torch.dtype = torch.float32) -> Tensor:
+            return torch.tensor(values, dtype=dtype, device=device)
 
-        self.trained = self._column([name in graph.trained for name in graph.names], torch.bool)[..., None]
-        self.any_frozen = bool(graph.frozen)
-        self.members = self._indices(self.index[name] for name in graph.members) if uses_ensemble(graph) else None
-        self.smoothing = self._column(smoothing) if any(smoothing) else None
+        self.nodes, self.edges = len(graph.nodes), len(graph.edges)
+        self.combine, self.metric = graph.ensemble.combine, graph.attention.metric
+        names = [*graph.names, *([ENSEMBLE] if uses_ensemble(graph) else [])]
+        live = {(e.source, e.destination): (row, e) for row, e in enumerate(graph.edges) if e.live and not e.loss}
 
-        self.from_label = self._group(
-            {r: e for r, e in live.items() if e.source == LABEL and e.destination != ENSEMBLE}
-        )
-        self.to_ensemble = self._group({r: e for r, e in live.items() if e.destination == ENSEMBLE})
-        by_term: dict[tuple[float, str], dict[int, Edge]] = defaultdict(dict)
-        for row, edge in live.items():
+        def table(
+            edges: dict[tuple[str, str], tuple[int, Edge]],
+            among: Sequence[str],
+            value: Callable[[int, Edge], Any],
+            absent: Any,
+        ) -> list[list[Any]]:
+            return [[value(*edges[s, d]) if (s, d) in edges else absent for d in among] for s in among]
+
+        def pairs(edges: dict[tuple[str, str], tuple[int, Edge]], among: Sequence[str]) -> _Pairs:
+            return _Pairs(
+                tensor(table(edges, among, lambda row, _: row, self.edges), torch.int64),
+                tensor(table(edges, among, lambda _, edge: not needs_correct(edge), 1)),
+                tensor([among.index(s) * len(among) + among.index(d) for s, d in edges], torch.int64),
+            )
+
+        self.label_rows = tensor([[live.get((LABEL, name), [self.edges])[0]] for name in names], torch.int64)
+        self.smoothing = tensor(smoothing[: len(names)])[:, None] if any(smoothing) else None
+        by_term: dict[tuple[float, str], dict] = defaultdict(dict)
+        for ends, (row, edge) in live.items():
             if edge.source != LABEL and edge.prob != "none":
-                by_term[edge.temperature, edge.prob][row] = edge
-        self.probs = [(temperature, prob, self._group(edges)) for (temperature, prob), edges in by_term.items()]
-        attending = {row: edge for row, edge in live.items() if edge.attention != "none"}
-        self.attending = self._group(attending)
-        self.closer = self._column([edge.attention == "closer" for edge in attending.values()], torch.bool)
-        self.attention_weight = self._column([edge.attention_weight for edge in attending.values()])
-        looked_at = {edge.destination for edge in attending.values()}
-        self.map_trained = self._column([name in looked_at for name in graph.names], torch.bool)[..., None, None]
+                by_term[edge.temperature, edge.prob][ends] = row, edge
+        self.probs = [(temperature, prob, pairs(edges, names)) for (temperature, prob), edges in by_term.items()]
+
+        looking = {ends: item for ends, item in live.items() if item[1].attention != "none"}
+        self.looking = pairs(looking, graph.names)
+        self.closer = tensor(table(looking, graph.names, lambda _, edge: edge.attention == "closer", 0), torch.bool)
+        self.attention_weight = tensor(table(looking, graph.names, lambda _, edge: edge.attention_weight, 0))
+        self.windows = tensor(graph.attention.windows, torch.int64).view(-1, 1, 1) if graph.attention.windows else None
+        self.unwatched = tensor([all(name != d for _, d in looking) for name in graph.names], torch.bool).view(
+            -1, 1, 1, 1
+        )
 
         gates = [(edge.weight, GATES[edge.gate]) for edge in graph.edges]
-        self.base = self._column([weight * gate.base for weight, gate in gates])[:, 0]
-        self.slope = self._column([weight * gate.slope for weight, gate in gates])[:, 0]
+        self.base = tensor([weight * gate.base for weight, gate in gates] + [0])
+        self.slope = tensor([weight * gate.slope for weight, gate in gates] + [0])
         self.schedules = [
-            (self._indices([row]), edge.weight, schedule)
-            for row, edge in live.items()
+            (tensor([row], torch.int64), edge.weight, schedule)
+            for row, edge in live.values()
             if (schedule := GATES[edge.gate].schedule)
         ]
-        # Row N + 1 of the hits is all ones, for the gates that let every sample pass.
-        open_row = len(graph.nodes) + 1
-        self.judge = self._indices(self.index[e.source] if needs_correct(e) else open_row for e in graph.edges)
-        self.bearer = self._indices(self.index[edge.destination] for edge in graph.edges)
+        index = {name: i for i, name in enumerate([*graph.names, ENSEMBLE])}
+        self.no_ensemble = tensor([] if ENSEMBLE in names else [0])  # its accuracy's place in the readings
+        self.bearer = tensor([index[edge.destination] * edge.live for edge in graph.edges], torch.int64)
+        self.frozen = (
+            tensor([name in graph.frozen for name in graph.names], torch.bool).view(-1, 1, 1) if graph.frozen else None
+        )
+        self.members = tensor([index[name] for name in graph.members], torch.int64) if ENSEMBLE in names else None
         shares = ensemble_shares(graph)
-        self.shares = self._column([shares.get(i, 0) for i in range(len(graph.nodes))])[:, 0] if shares else None
+        self.shares = tensor([shares.get(i, 0) for i in range(self.nodes)]) if shares else None
 
-    def _indices(self, values: Iterable[int]) -> Tensor:
-        return torch.tensor(list(values), dtype=torch.int64, device=self.device)
+    def grade(self, inputs: LossInputs) -> Graded:
+        """In float32 first where looking at the result costs nothing, and in float64 if two nodes nearly agree."""
+        device = inputs.logits.device.type
+        exact_maps = inputs.maps is not None and self.metric == "l2"  # its gradient divides by each sample's distance
+        if device == "mps" or (device == "cpu" and not exact_maps and not torch.compiler.is_compiling()):
+            graded, distances = self._grade(inputs, torch.float32)
+            least = _NEAR * len(inputs.labels)
+            if device == "mps" or not any(d < least for sums, at in distances for d in sums.take(at).tolist()):
+                return graded
+        return self._grade(inputs, torch.float64)[0]
 
-    def _column(self, values: Sequence[Any], dtype: torch.dtype | None = None) -> Tensor:
-        return torch.tensor(values, dtype=dtype or self.dtype, device=self.device)[:, None]
-
-    def _group(self, edges: dict[int, Edge]) -> _Group:
-        sources = self._indices(self.index[edge.source] for edge in edges.values())
-        return _Group(self._indices(edges), sources, self._indices(self.index[e.destination] for e in edges.values()))
-
-    def losses(self, inputs: LossInputs) -> tuple[Tensor, Tensor]:
-        nodes, batch, _ = inputs.logits.shape
-        logits = inputs.logits.to(self.dtype)
-        if self.any_frozen:
-            logits = torch.where(self.trained, logits, logits.detach())
-        per_sample = logits.new_zeros(len(self.graph.edges), batch)
-
+    def _grade(self, inputs: LossInputs, dtype: torch.dtype) -> tuple[Graded, list[tuple[Tensor, Tensor]]]:
+        nodes, labels = self.nodes, inputs.labels.view(-1, 1, 1)
+        logits = inputs.logits.transpose(0, 1).contiguous().to(dtype)  # [B, N, C]
         if self.members is not None:
-            ensemble = terms.ensemble_logits(logits.index_select(0, self.members), self.graph.ensemble.combine)[None]
-            logits = torch.cat([logits, ensemble.detach()])
-            if self.shares is not None:
-                smoothing = None if self.smoothing is None else self.smoothing[nodes:]
-                entropy = terms.cross_entropy(ensemble.log_softmax(-1), inputs.labels, smoothing)
-                per_sample = per_sample.index_add(0, self.to_ensemble.rows, entropy)
+            members = logits.index_select(1, self.members)
+            logits = torch.cat([logits, terms.ensemble_logits(members, self.combine, 1)[:, None]], 1)
+        hits = (logits.max(2, keepdim=True).indices == labels).to(dtype)
+        openings = self._openings(inputs.progress).to(dtype) / labels.shape[0]
+        per_edge, distances = torch.zeros_like(openings), []
 
-        log_p = {1.0: logits.log_softmax(-1)}
-        per_sample = per_sample.index_add(0, self.from_label.rows, self._label_terms(log_p[1.0], inputs))
-        for temperature, prob, group in self.probs:
-            if temperature not in log_p:
-                log_p[temperature] = (logits / temperature).log_softmax(-1)
+        def gated(pairs: _Pairs) -> Tensor:
+            judges = hits if pairs is not self.looking else hits[:, :nodes]
+            return judges.maximum(pairs.lenient) * openings.take(pairs.rows)
+
+        def count(rows: Tensor, weighted: Tensor, scale: float = 1) -> None:
+            per_edge.index_add_(0, rows.view(-1), weighted.sum(0).view(-1), alpha=scale)
+
+        softened = {1.0: _softmax(logits)}
+        label_weights = openings.take(self.label_rows)
+        smoothing = None if self.smoothing is None else self.smoothing.to(dtype)
+        if not inputs.labels_in_range:
+            labels, factor = terms.usable_labels(labels, logits.shape[2])
+            label_weights = label_weights * factor
+        loss, gradient = terms.cross_entropy(*softened[1.0], labels, label_weights, smoothing)
+        count(self.label_rows, loss)
+        for temperature, prob, pairs in self.probs:
+            if temperature not in softened:
+                softened[temperature] = _softmax(logits / temperature)
+            weights = gated(pairs)
             term = terms.divergence if prob == "closer" else terms.cosine
-            values = term(log_p[temperature], group.source, group.destination)
-            per_sample = per_sample.index_add(0, group.rows, values, alpha=temperature**2)
-        if inputs.maps is not None:
-            per_sample = per_sample.index_add(0, self.attending.rows, self._attention_terms(inputs.maps))
+            loss = term(*softened[temperature], weights, gradient, temperature)
+            count(pairs.rows, loss * weights, temperature**2)
+            distances += [(loss.sum(0), pairs.places)] if prob == "closer" else []
 
-        hits = logits.new_zeros(nodes + 2, batch)
-        hits[: len(logits)] = logits.detach().max(-1).indices == inputs.labels
-        hits[-1] = 1
-        per_edge = self._openings(inputs.progress) * (per_sample * hits.index_select(0, self.judge)).mean(1)
-
-        borne = per_edge.new_zeros(nodes + 1).index_add(0, self.bearer, per_edge)
-        per_node = borne[:nodes]
-        if self.shares is not None:
-            per_node = per_node + torch.where(self.shares > 0, self.shares * borne[nodes], 0.0)
-        return per_node.float(), torch.cat([per_edge.detach(), hits[:-1].mean(1)]).float()
-
-    def _label_terms(self, log_p: Tensor, inputs: LossInputs) -> Tensor:
-        smoothing = None if self.smoothing is None else self.smoothing[: len(log_p)]
-        entropy = terms.cross_entropy(log_p, inputs.labels, smoothing)
+        grad_aux = grad_maps = grad_shared = None
         if inputs.aux is not None:
-            rows = list(entropy)
+            grad_aux = torch.zeros_like(inputs.aux, dtype=torch.float32)
             for node in inputs.aux_nodes:
-                log_aux = inputs.aux[node : node + 1].to(self.dtype).log_softmax(-1)
-                own = None if smoothing is None else smoothing[node : node + 1]
-                rows[node] = rows[node] + terms.cross_entropy(log_aux, inputs.labels, own)[0]
-            entropy = torch.stack(rows)
-        return entropy.index_select(0, self.from_label.destination)
+                own = slice(node, node + 1)
+                head = _softmax(inputs.aux[own].to(dtype).transpose(0, 1))
+                loss, slope = terms.cross_entropy(
+                    *head, labels, label_weights[..., own, :], None if smoothing is None else smoothing[own]
+                )
+                count(self.label_rows[own], loss)
+                grad_aux[own] = slope.transpose(0, 1)
+        if inputs.maps is not None:
+            weights, maps = gated(self.looking) * self.attention_weight, inputs.maps.to(dtype).transpose(0, 1)
+            loss, slope, squared = terms.attention(maps, weights, self.closer, self.windows, self.metric)
+            count(self.looking.rows, loss * weights)
+            grad_maps = slope.float().transpose(0, 1).masked_fill_(self.unwatched, 0)
+            distances.append((squared.sum(0), self.looking.places))
 
-    def _attention_terms(self, maps: Tensor) -> Tensor:
-        maps = maps.to(self.dtype)
-        maps = torch.where(self.map_trained, maps, maps.detach())
-        group, options = self.attending, self.graph.attention
-        term = terms.attention_term(maps, group.source, group.destination, self.closer, options.windows, options.metric)
-        return self.attention_weight * term
+        per_edge = per_edge[:-1]
+        per_node = per_edge.new_zeros(logits.shape[1]).index_add_(0, self.bearer, per_edge)
+        if self.shares is not None and self.members is not None:
+            per_node[:nodes] += torch.where(self.shares > 0, self.shares * per_node[nodes], 0.0)
+            slope = terms.ensemble_gradient(members, logits[:, nodes:], gradient[:, nodes:], self.combine)
+            spread = torch.zeros_like(gradient[:, :nodes]).index_copy_(1, self.members, slope).transpose(0, 1)
+            grad_shared = spread.float().masked_fill_(self.shares.view(-1, 1, 1) == 0, 0)
+        if self.members is not None:
+            per_node, gradient = per_node[:nodes], gradient[:, :nodes]
+        grad_logits = gradient.float().transpose(0, 1)
+        if self.frozen is not None:
+            grad_logits.masked_fill_(self.frozen, 0)
+        readings = torch.cat([per_edge, hits.mean((0, 2)), self.no_ensemble])
+        return Graded(
+            per_node.float(), readings.float(), grad_logits, grad_aux, grad_maps, grad_shared, self.shares
+        ), distances
 
     def _openings(self, progress: Tensor) -> Tensor:
         """weight · gate, before `correct` has its say."""
         openings = torch.addcmul(self.base, self.slope, progress)
         for row, weight, schedule in self.schedules:
-            openings = openings.index_add(0, row, openings.new_ones(1) * weight * schedule(progress))
+            openings.index_add_(0, row, openings.new_ones(1) * weight * schedule(progress))
         return openings
 
-    def gradients(self, inputs: LossInputs) -> tuple[Sequence[Tensor | None], Tensor]:
-        with torch.enable_grad():
-            logits, aux, maps = (None if x is None else x.detach().requires_grad_() for x in inputs[:3])
-            assert logits is not None
-            per_node, readings = self.losses(inputs._replace(logits=logits, aux=aux, maps=maps))
-            leaves = [leaf for leaf in (logits, aux, maps) if leaf is not None]
-            found = iter(torch.autograd.grad(per_node.sum(), leaves, materialize_grads=True))
-        return [None if leaf is None else next(found) for leaf in (logits, aux, maps)], readings
+
+def _softmax(logits: Tensor) -> tuple[Tensor, Tensor]:
+    log_p = logits.log_softmax(2)
+    return log_p, log_p.exp()

@@ -9,7 +9,7 @@ from torch import Tensor
 from ..graph import ENSEMBLE, GATES, LABEL, Graph
 from ..kernels import table as t
 from ..kernels.graph_loss import graph_loss
-from .backend import LossInputs, ensemble_shares, needs_correct, uses_ensemble
+from .backend import Graded, LossInputs, ensemble_shares, needs_correct, uses_ensemble
 
 _DIRECTIONS = {"none": 0, "closer": t.CLOSER.value, "apart": t.APART.value}
 _NODE_COLUMNS = t.SHARED_LOSS.value + 1  # beyond the sources, the readings that make up a node's loss
@@ -61,43 +61,16 @@ class TritonBackend:
         absent = [bool(edge.loss) for edge in graph.edges] + [False] * (nodes + 1)
         self.absent = torch.tensor(absent, device=device) if any(absent) else None
 
-    def _launch(self, inputs: LossInputs) -> tuple[Tensor, Tensor, list[Tensor]]:
+    def grade(self, inputs: LossInputs) -> Graded:
         table = self.table
         for place, weight, schedule in self.schedules:
             table = table.index_add(0, place, table.new_ones(1) * weight * schedule(inputs.progress))
-        logits, aux, maps = (None if x is None else x.detach() for x in inputs[:3])
         aux_nodes = sum(1 << node for node in inputs.aux_nodes)
-        per_sample, *grads = graph_loss(
-            logits, aux, maps, inputs.labels, table, self.windows, inputs.progress, aux_nodes, *self.flags
+        per_sample, logits, *optional = graph_loss(
+            *inputs[:4], table, self.windows, inputs.progress, aux_nodes, *self.flags
         )
         sums = per_sample.sum(-1)
         readings = sums.take(self.places)
-        return sums, readings if self.absent is None else readings.masked_fill(self.absent, 0), grads
-
-    def losses(self, inputs: LossInputs) -> tuple[Tensor, Tensor]:
-        sums, readings, grads = self._launch(inputs)
-        per_node = sums[:, : len(sums) + _NODE_COLUMNS].sum(1)
-        return _WithGradients.apply(*inputs[:3], per_node, self.shares, *grads), readings
-
-    def gradients(self, inputs: LossInputs) -> tuple[Sequence[Tensor | None], Tensor]:
-        _, readings, (logits, aux, maps, shared) = self._launch(inputs)
-        return (logits + shared if shared.numel() else logits, aux, maps), readings
-
-
-class _WithGradients(torch.autograd.Function):
-    """Ties the kernel's gradients to its losses. Sources are detached, so node n's loss moves only row n."""
-
-    @staticmethod
-    def forward(ctx: Any, logits: Tensor, aux: Any, maps: Any, per_node: Tensor, *saved: Tensor) -> Tensor:
-        ctx.save_for_backward(*saved)
-        return per_node.clone()
-
-    @staticmethod
-    def backward(ctx: Any, upstream: Tensor) -> tuple[Tensor | None, ...]:
-        shares, logits, aux, maps, shared = ctx.saved_tensors
-        scale = upstream[:, None, None]
-        logits = logits * scale
-        if shared.numel():
-            logits = logits + shared * (shares * upstream).sum()
-        grads = logits, aux * scale if aux.numel() else None, maps * scale[..., None] if maps.numel() else None
-        return (*grads, None, None, None, None, None, None)
+        readings = readings if self.absent is None else readings.masked_fill(self.absent, 0)
+        aux, maps, shared = (gradient if gradient.numel() else None for gradient in optional)
+        return Graded(sums[:, : len(sums) + _NODE_COLUMNS].sum(1), readings, logits, aux, maps, shared, self.shares)
