@@ -167,7 +167,8 @@ def main():
         versions = ", ".join(f"{name} {machine[name]}" for name in ("python", "torch", "triton"))
         picture = plot(results, ROOT / "docs/images" / f"{path.stem}.png")
         sections.append(
-            f"## {machine['device']}\n\n{machine['precision']}; {versions}.\n\n{goals(results, on_gpu)}{picture}{details(results)}"
+            f"## {machine['device']}\n\n{machine['precision']}; {versions}.\n\n"
+            f"{goals(results, on_gpu)}{picture}{details(results)}"
         )
     if not any_gpu:
         sections.insert(0, f"## H100\n\nThe goal against tuned is 2x in every row.\n\n{goals({}, on_gpu=True)}")

@@ -16,6 +16,10 @@ def verdict(mean: float, within_noise: bool) -> str:
     return "within noise" if within_noise else "better" if mean > 0 else "worse"
 
 
+def divergence_note(runs: list[str]) -> str:
+    return f"Diverged, and counted as guessing at random: {'; '.join(runs)}." if runs else ""
+
+
 def edge_words(edge: Mapping[str, Any]) -> str:
     """An edge's gate, and whatever else about it is not the default."""
     words = [edge.get("gate", "through")]

@@ -16,6 +16,8 @@ def uses_triton(device: torch.device) -> bool:
 
 
 def pick_device(name: str | torch.device = "auto") -> torch.device:
+    # CUDA reads this once, when it starts. Its default lets only 8 streams overlap.
+    os.environ.setdefault("CUDA_DEVICE_MAX_CONNECTIONS", "32")
     if name == "auto":
         name = "cuda" if torch.cuda.is_available() else "cpu"
     kind, _, index = str(name).lower().partition(":")
@@ -25,8 +27,6 @@ def pick_device(name: str | torch.device = "auto") -> torch.device:
         raise InputError(f'no device "{name}"; use auto, cpu, cuda or cuda:N')
     if int(index or 0) >= (count := torch.cuda.device_count()):
         raise InputError(f'no device "{name}": PyTorch sees {count} CUDA devices here; use --device cpu or auto')
-    # CUDA reads this once, when it starts. Its default lets only 8 streams overlap.
-    os.environ.setdefault("CUDA_DEVICE_MAX_CONNECTIONS", "32")
     return torch.device("cuda", int(index) if index else torch.cuda.current_device())
 
 

@@ -14,7 +14,11 @@ from .files import read_record, storing, write_record
 
 JOB = "job.json"
 RESULT = "result.json"
-_OURS = (RESULT, "graph.yaml", "settings.yaml", "best.yaml", "metrics.jsonl", "weights", "stages", "trials", "runs")
+_OURS = (
+    *(RESULT, "graph.yaml", "settings.yaml", "best.yaml", "metrics.jsonl", "standings.json", "study.journal"),
+    *("checkpoint.safetensors", "checkpoint.previous.safetensors", "samples.safetensors"),
+    *("weights", "stages", "trials", "runs"),
+)
 
 
 def lock_in(folder: Path, name: str = ".lock") -> FileLock:

@@ -159,7 +159,7 @@ class Replaying(TorchDispatchMode):
         for other, time in (*writer.items(), *(readers.items() if write else ())):
             if clock.times.get(other, 0) < time:
                 raise Race(
-                    f"{func} {'writes' if write else 'reads'} a tensor {list(tensor.shape)} that another stream may be using"
+                    f"{func} {'writes' if write else 'reads'} a tensor {list(tensor.shape)} that another stream may use"
                 )
         if write:
             writer.clear()

@@ -33,7 +33,8 @@ def test_a_baseline_that_computes_something_else_is_not_timed(monkeypatch):
 
 def test_bench_times_a_users_graph_and_names_the_ranges_in_its_trace(tmp_path, device):
     output = cli(
-        f"bench attention-transfer --models {TINY} --steps 2 --rounds 2 --batch-size 8 --profile --device {device} --out",
+        f"bench attention-transfer --models {TINY} --steps 2 --rounds 2 --batch-size 8 --profile",
+        f"--device {device} --out",
         tmp_path / "times.json",
     )
     record = json.loads((tmp_path / "times.json").read_text())

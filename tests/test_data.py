@@ -417,3 +417,35 @@ def test_image_size_follows_the_data_and_the_models(tmp_path, side, models, aske
     data, settings = open_data(tmp_path), Settings(image_size=asked)
     chosen = settings.size_for(data, [blueprint_for(model) for model in models])
     assert chosen == (size, size) and settings.resolved(data, chosen).augment == augment
+
+
+@pytest.mark.parametrize("names", [("training_set", "test_set"), ("seg_train", "seg_test"), ("Train Images", "valid")])
+def test_split_folders_under_their_usual_names(tmp_path, names):
+    class_folders(tmp_path / names[0], 3)
+    class_folders(tmp_path / names[1], 1)
+    assert open_data(tmp_path).classes == ("green", "red") and [len(split) for split in splits(tmp_path)] == [6, 2]
+
+
+@pytest.mark.parametrize(
+    "folders", [("learn/cat", "learn/dog", "exam/cat", "exam/dog"), ("cat/train", "cat/test", "dog/train", "dog/test")]
+)
+def test_splits_are_never_taken_for_classes(tmp_path, folders):
+    for folder in folders:
+        picture(tmp_path / folder / "0.png")
+    with pytest.raises(InputError, match="unclear which level names the classes"):
+        open_data(tmp_path)
+
+
+@pytest.mark.parametrize(("value", "dtype"), [(0.5, np.float32), (200, np.int32), (4000, np.uint16)])
+def test_pictures_of_unknown_scale_are_refused(tmp_path, value, dtype):
+    class_folders(tmp_path, 5)
+    Image.fromarray(np.full((16, 16), value, dtype)).save(tmp_path / "red" / "scan.tif")
+    with pytest.raises(InputError, match=r"scan.tif: .*save it with 8 bits"):
+        splits(tmp_path)
+
+
+def test_a_run_may_lie_inside_its_data_folder(tmp_path, monkeypatch):
+    class_folders(tmp_path)
+    monkeypatch.chdir(tmp_path)
+    first, second = (cli(f"train independent --models {TINY} --data . --epochs 1 --batch-size 4") for _ in range(2))
+    assert first.endswith(second)

@@ -319,3 +319,13 @@ def test_the_engine_refuses_what_cannot_work():
             Engine(graph, modules, x, device="cpu")
     with Engine(graph, [shared, tiny(5)], x, device="cpu") as engine, pytest.raises(InputError, match="smaller batch"):
         engine.step(x[:3], torch.zeros(3, dtype=torch.long))
+
+
+@pytest.mark.parametrize("executor", EXECUTORS)
+def test_an_output_that_the_caller_still_holds_pins_nothing(executor):
+    chosen = executor()
+    module, x = nn.Linear(3, 2).to(chosen.device), torch.ones(4, 3, device=chosen.device)
+    held = module(x)
+    with Engine(graph_of("a", "label a"), [module], x, executor=chosen) as engine:
+        engine.step(x, torch.zeros(4, dtype=torch.long))
+    assert module(x).grad_fn.next_functions[0][0] is not held.grad_fn.next_functions[0][0]

@@ -134,7 +134,7 @@ BOMB = "a0: &a0 [x, x, x, x, x, x, x, x]\n" + "".join(f"a{k + 1}: &a{k + 1} [{f'
         ("g.yaml", "[" * 5000, "nested deeper"),
         ("g.json", "[" * 200_000, "nested deeper"),
         ("g.yaml", "#" * (2 << 20), "larger than the limit"),
-        ("g.yaml", f"nodes: {dict.fromkeys(range(61), dict())}\nedges: []", "at most 60"),  # noqa: C408
+        ("g.yaml", "edges: []\nnodes:" + "".join(f"\n n{k}:" for k in range(61)), "at most 60"),
         ("g.json", '{"nodes": {}, "nodes": {}}', 'duplicate key "nodes"'),
         ("g.yaml", "nodes: {é: }".encode("cp1252"), "UTF-8"),
         ("g.yaml", "", "nodes: is missing"),

@@ -101,7 +101,8 @@ def test_the_package_works_without_triton(tmp_path):
 import sys
 sys.modules["triton"] = None
 import ktg_fast
-print(ktg_fast.train(ktg_fast.preset("attention-transfer", ["resnet8"]), out={str(tmp_path)!r}, epochs=1, milestones=[9]).accuracy)
+graph = ktg_fast.preset("attention-transfer", ["resnet8"])
+print(ktg_fast.train(graph, out={str(tmp_path)!r}, epochs=1, milestones=[9]).accuracy)
 """
     done = subprocess.run([sys.executable, "-c", script], capture_output=True, text=True)
     assert done.returncode == 0 and done.stderr == "", done.stderr

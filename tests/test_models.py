@@ -3,6 +3,7 @@
 import os
 import subprocess
 import sys
+from dataclasses import replace
 
 import pytest
 import torch
@@ -10,7 +11,7 @@ import torchvision
 from safetensors.torch import load_file, save_file
 from torch import nn
 
-from ktg_fast import Classifier, InputError, attention_map, build_model, train
+from ktg_fast import Classifier, InputError, attention_map, build_model, preset, train
 from ktg_fast.models import Network, blueprint_for, probe
 from ktg_fast.models.folding import Folding
 from ktg_fast.models.network import as_grid
@@ -160,7 +161,8 @@ def test_trained_weights_load_strictly_into_the_plain_module_elsewhere(tmp_path)
     train(graph, colours(train=16, test=4), tmp_path, epochs=1, batch_size=8, image_size=40, normalize=True)
     script = f"""
 import sys, safetensors.torch, torchvision
-print(torchvision.models.resnet18(num_classes=4).load_state_dict(safetensors.torch.load_file({str(tmp_path)!r} + "/weights/a.safetensors")))
+state = safetensors.torch.load_file({str(tmp_path)!r} + "/weights/a.safetensors")
+print(torchvision.models.resnet18(num_classes=4).load_state_dict(state))
 assert "ktg_fast" not in sys.modules"""
     assert (
         "All keys matched"
@@ -206,3 +208,62 @@ def test_a_graph_file_runs_code_only_if_allowed(tmp_path, monkeypatch):
     cli("train graph.yaml --epochs 1 --allow-code")
     assert (tmp_path / "ran").exists()
     assert "--allow-code" in cli("evaluate runs/graph", code=1)
+
+
+class Viewing(nn.Module):
+    def __init__(self, num_classes, in_channels):
+        super().__init__()
+        self.conv, self.fc = nn.Conv2d(in_channels, 4, 3), nn.Linear(4 * 36, num_classes)
+
+    def forward(self, x):
+        x = self.conv(x).relu()
+        return self.fc(x.view(x.size(0), -1))
+
+
+@pytest.mark.parametrize("data", [colours(), "digits"], ids=["colour", "grey"])
+def test_a_model_that_needs_contiguous_tensors(tmp_path, data):
+    models = {"a": Viewing, "b": tiny}
+    result = train(
+        graph_of("a b", "label a", "label b", "a b"),
+        data,
+        tmp_path,
+        models=models,
+        epochs=4,
+        batch_size=16,
+        lr=0.02,
+        schedule="cosine",
+    )
+    assert result.accuracy > 0.6
+    assert Classifier.load(tmp_path, models=models, precision="auto").evaluate(data)["accuracy"] == pytest.approx(
+        result.accuracy, abs=0.01
+    )
+
+
+def test_nodes_never_share_one_module_unawares(tmp_path):
+    net = tiny(4)
+    for graph, models, message in [
+        (preset("distillation", ["mine"]), {"mine": net}, "one module cannot be several nodes"),
+        (preset("distillation", ["mine"]), {"mine": lambda: net}, "a new module each time"),
+        (preset("born-again", ["resnet8"]), {"student": tiny}, 'but stage "generation1" trains "student"'),
+    ]:
+        with pytest.raises(InputError, match=message):
+            train(graph, colours(), tmp_path / "run", models=models, **QUICK)
+    assert not (tmp_path / "run").exists()
+
+
+def test_weights_behind_a_link_and_beside_the_run(tmp_path):
+    save_file(tiny(4).state_dict(), tmp_path / "0a1b2c")
+    (tmp_path / "my_checkpoint.safetensors").symlink_to("0a1b2c")
+    train(teaching(tmp_path / "my_checkpoint.safetensors"), colours(), tmp_path, **QUICK)
+    assert same_weights(
+        load_file(tmp_path / "weights/t.safetensors"), load_file(tmp_path / "my_checkpoint.safetensors")
+    )
+
+
+def test_a_teacher_of_other_classes_is_noticed(tmp_path, caplog):
+    train(graph_of({"a": TINY}, "label a"), replace(colours(), classes=tuple("abcd")), tmp_path / "first", **QUICK)
+    graph = teaching(tmp_path / "first/weights/a.safetensors")
+    with pytest.raises(InputError, match='has the class "b" at another place'):
+        train(graph, replace(colours(), classes=tuple("bcde")), tmp_path / "shifted", **QUICK)
+    train(graph, colours(), tmp_path / "renamed", **QUICK)
+    assert 'its class "a" is taken to be this data\'s "0"' in caplog.text

@@ -3,6 +3,7 @@
 import base64
 import json
 import re
+import shutil
 import subprocess
 import sys
 from xml.etree import ElementTree
@@ -26,7 +27,7 @@ NODE, OTHER, CLASS = "<img src=x onerror=alert(1)>", '_"$x^$"[bold]&生徒', "<b
 
 @pytest.fixture(scope="module")
 def run(tmp_path_factory):
-    """An ensemble on a folder of pictures, with names that would be markup, TeX or code if they were not kept as text."""
+    """An ensemble on a folder of pictures, with names that would be markup, TeX or code if not kept as text."""
     root = tmp_path_factory.mktemp("outputs")
     class_folders(root / "photos", 15)
     (root / "photos/red").rename(root / "photos" / CLASS)
@@ -216,7 +217,8 @@ def test_the_pages_in_a_browser(pages, program):
 
 @pytest.mark.parametrize("command", ["--help", "train --help", "search --help", "preset mutual", "status RUN"])
 def test_light_commands_do_not_import_torch(run, command):
-    script = "import atexit, sys; atexit.register(lambda: print('torch' in sys.modules)); from ktg_fast.cli import main; main()"
+    script = "import atexit, sys; atexit.register(lambda: print('torch' in sys.modules))\n"
+    script += "from ktg_fast.cli import main; main()"
     words = [str(run) if word == "RUN" else word for word in command.split()]
     done = subprocess.run([sys.executable, "-c", script, *words], capture_output=True, text=True)
     assert done.returncode == 0 and done.stdout.endswith("\nFalse\n")
@@ -226,3 +228,12 @@ def test_the_result_is_what_the_table_shows(run):
     result = TrainResult.read(run)
     assert result.accuracy == result.ensemble["accuracy"] and result.disagreement[0][0] == 0
     assert "holdout split at epoch 6, seed 0" in cli("status", run)
+
+
+def test_evaluate_never_passes_training_images_off_as_held_out(tmp_path):
+    class_folders(tmp_path / "photos", 10)
+    train(preset("independent", ["resnet8"]), tmp_path / "photos", tmp_path / "run", epochs=1, batch_size=8)
+    shutil.copytree(tmp_path / "photos", tmp_path / "moved")
+    assert "on 4 images (split: holdout)" in cli("evaluate", tmp_path / "run", "--data", tmp_path / "moved")
+    picture(tmp_path / "photos/green/another.jpg", "green")
+    assert "has changed since training" in cli("evaluate", tmp_path / "run", code=1)

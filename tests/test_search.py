@@ -48,7 +48,8 @@ def test_a_search_from_the_command_line_to_its_retrained_winner(tmp_path, device
         data,
         "--out",
         out,
-        f"--target {TINY} --models {TINY} --trials 24 --epochs 3 --batch-size 8 --schedule cosine --validation 0.3 --device",
+        f"--target {TINY} --models {TINY} --trials 24 --epochs 3 --batch-size 8 --schedule cosine",
+        "--validation 0.3 --device",
         device,
     )
     output = cli(*command)
@@ -281,3 +282,13 @@ def test_the_study_opens_in_optuna_dashboard(tmp_path):
     wsgiref.util.setup_testing_defaults(request)
     page = json.loads(b"".join(dashboard.wsgi(study_in(tmp_path)._storage)(request, lambda *_: None)))
     assert len(page["trials"]) == 3 and "aux1/model" in {param["name"] for param in page["trials"][0]["params"]}
+
+
+def test_a_finished_search_stays_finished_and_leaves_other_folders_alone(tmp_path):
+    first = search(hard(), tmp_path, trials=500, minutes=0.01, **SMALL)
+    (tmp_path / "trials" / "0-distilled").mkdir()
+    assert search(hard(), tmp_path, trials=500, minutes=0.01, **SMALL) == first
+    assert (tmp_path / "trials" / "0-distilled").exists()
+    assert (
+        len(search(hard(), tmp_path, trials=len(first.trials) + 2, minutes=99, **SMALL).trials) == len(first.trials) + 2
+    )

@@ -1,4 +1,4 @@
-"""What earlier releases stored still opens. The samples were written by the release that their folder names."""
+"""What earlier releases stored still opens. Each folder of samples is named for its format."""
 
 import json
 import shutil
@@ -12,6 +12,7 @@ from ktg_fast.models.weights import read_tensors, write_tensors
 from .parts import ROOT, cli
 
 SAMPLES = ROOT / "tests/stored/format1"
+ACCURACY = 0.75
 # How the samples were made, in this order, from inside their folder. `stopped` got SIGINT at step 9.
 SHARED = "--data colours.npz --epochs 2 --batch-size 16 --schedule cosine --precision fp32 --device cpu --allow-code"
 RUN = f"train distillation --models tests.parts:tiny {SHARED} --out"

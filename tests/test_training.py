@@ -326,3 +326,39 @@ def test_a_comparison_pairs_seeds_with_the_known_methods(tmp_path, caplog):
     teacher = ktg_fast.TrainResult.read(tmp_path / "c/runs/distillation/seed0").nodes["net2"]
     assert (teacher["model"], teacher["frozen"]) == (DROPPING, True)
     assert json.loads((tmp_path / "c/result.json").read_text())["gains"]["found"]["mutual"]["within_noise"] is True
+
+
+def test_a_diverged_run_does_not_block_a_comparison(tmp_path):
+    wild = graph_of({"a": {"model": TINY, "training": {"lr": 1e9, "weight_decay": 1000}}}, "label a")
+    graphs = {"calm": preset("independent", [TINY]), "wild": wild}
+    result = ktg_fast.compare(graphs, colours(), tmp_path, seeds=2, baselines=False, **QUICK)
+    assert result.diverged == ["wild, seed 0", "wild, seed 1"] and result.accuracy["wild"].values == [0.25, 0.25]
+    assert "Diverged, and counted as guessing at random: wild, seed 0" in cli("status", tmp_path)
+
+
+def test_a_job_inherits_what_was_asked_for_and_derives_the_rest_anew(tmp_path):
+    def used(name, *flags):
+        cli("train", tmp_path / "first", "--allow-code --out", tmp_path / name, *flags)
+        return Settings.load(tmp_path / name / "settings.yaml"), json.loads((tmp_path / name / "job.json").read_text())
+
+    train(
+        preset("independent", [TINY]),
+        colours_file(tmp_path),
+        tmp_path / "first",
+        epochs=4,
+        milestones=[2, 4],
+        batch_size=16,
+        allow_code=True,
+    )
+    same, job = used("same", "--epochs 2 --recipe eccv")
+    assert job["data"] == str(tmp_path / "colours.npz")
+    assert (same.milestones, same.batch_size, same.weight_decay, same.nesterov, same.flip) == (
+        (1, 2),
+        16,
+        1e-4,
+        False,
+        True,
+    )
+    (tmp_path / "larger").mkdir()
+    assert used("larger-run", "--data", colours_file(tmp_path / "larger", side=12))[1]["shape"] == [3, 12, 12]
+    assert used("digits", "--data digits --epochs 1")[0].flip is False

@@ -121,7 +121,7 @@ def _example(work: Workload) -> tuple[Tensor, Tensor]:
     images = torch.empty(feed.batch_size, feed.split.images.shape[3], *work.size, device=work.device)
     labels = torch.empty(feed.batch_size, dtype=torch.int64, device=work.device)
     next(feed.training(0, 1))(images, labels)
-    return images.contiguous(memory_format=torch.channels_last), labels
+    return images, labels
 
 
 def two_totals(step: Callable[[Tensor, Tensor, float], Any], work: Workload) -> list[float]:

@@ -10,6 +10,7 @@ import tempfile
 import time
 from collections.abc import Callable, Sequence
 from concurrent.futures import ProcessPoolExecutor
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -66,7 +67,8 @@ def _baseline_seconds(kind: str, processes: int, plan: Plan, trials: Sequence[Tr
 class SearchContest:
     def __init__(self, data: Data, **options: Any) -> None:
         """`options` are `search`'s settings and strategy. The space is the three-node ACCV one."""
-        self.data, self.options = data, options | {"reruns": 0, "workers": 1}
+        self.data = data
+        self.options: dict[str, Any] = {**options, "reruns": 0, "workers": 1}
         self.plan = Plan(data, *divided_options(None, options))
         self._scratch = tempfile.TemporaryDirectory()
         self._teachers = Path(self._scratch.name, "teachers")
@@ -96,4 +98,4 @@ class SearchContest:
         )
         many = _GPU_PROCESSES if self.device.type == "cuda" else core_count()
         runs = {kind: (kind, 1) for kind in (*eager, tuned)} | {f"tuned, {many} processes": (tuned, many)}
-        return {name: lambda run=run: _baseline_seconds(*run, self.plan, self.trials) for name, run in runs.items()}  # type: ignore[misc]
+        return {name: partial(_baseline_seconds, *run, self.plan, self.trials) for name, run in runs.items()}

@@ -137,7 +137,9 @@ class Tuned:
     def __init__(self, work: Workload, compiled: bool = False, compile_loss: bool = True) -> None:
         """In a search every trial has another loss, so compiling that would cost more than it saves."""
         self.work, self.device = work, work.device
-        self.nodes = [StockNode(work, name, torch.channels_last, fused=True) for name in work.graph.names]
+        every = all(traits.channels_last for traits in work.traits.values())
+        self.layout = torch.channels_last if every else torch.contiguous_format
+        self.nodes = [StockNode(work, name, self.layout, fused=True) for name in work.graph.names]
         self.loss: Any = TunedLoss(work.graph, self.device, work.smoothing)
         if compiled:
             for node in self.nodes:
@@ -151,6 +153,7 @@ class Tuned:
 
     def step(self, images: Tensor, labels: Tensor, progress: float) -> Tensor:
         torch.compiler.cudagraph_mark_step_begin()
+        images = images.contiguous(memory_format=self.layout)
         with self._autocast():
             logits, aux, maps = zip(*(node(images) for node in self.nodes), strict=True)
         stacked = None
@@ -175,7 +178,7 @@ class Tuned:
             torch.from_numpy(rows).to(self.device), torch.from_numpy(boxes).to(self.device), strict=True
         ):
             shape = len(chosen), images.shape[3], *self.work.size
-            out = torch.empty(shape, device=self.device, memory_format=torch.channels_last)
+            out = torch.empty(shape, device=self.device, memory_format=self.layout)
             cut_with_torch(images, chosen, places, feed.augmentation.border(training), out)
             yield out, stored.labels[chosen]
 

@@ -28,7 +28,7 @@ def _run(job: Any, *arguments: Any, out: Path, allow_code: bool, tensorboard: bo
 @_settings
 def train(
     graph: o.GraphName = "mutual",
-    data: o.Data = "digits",
+    data: o.DataOrInherited = None,
     out: Annotated[Path | None, typer.Option(help="The run's folder. Default: runs/ and the graph's name.")] = None,
     models: o.Models = None,
     nodes: o.Nodes = None,
@@ -40,16 +40,19 @@ def train(
     """Train a graph on all the training data, and report test accuracy."""
     from ..graph.lookup import graph_from
 
-    checked = graph_from(graph, o.typed_models(models), nodes)
+    checked = graph_from(graph, o.typed_models(models), nodes)  # before torch loads, so that a typo fails at once
     out = out or Path("runs", Path(graph).resolve().stem + ("-winner" if Path(graph, "best.yaml").exists() else ""))
     chosen = checked if models or nodes else graph  # by name, so that errors name the file
+    from ..training.inheritance import inherited
+
+    source, starting = inherited(graph, data, settings)
     common: dict[str, Any] = {
         "out": out,
-        "settings": settings,
+        "settings": starting,
         "allow_code": allow_code,
         "tensorboard": tensorboard,
     }
-    show_run(_run(ktg_fast.train, chosen, data, **common, **options))
+    show_run(_run(ktg_fast.train, chosen, source, **common, **options))
     say(f"The weights and result.json are in {out}. To see more:")
     suggest("report", out)
 
@@ -92,9 +95,7 @@ def search(
     options |= {"settings": settings, "workers": workers, "storage": storage, "dask": dask}
     result = _run(ktg_fast.search, data, out=out, allow_code=allow_code, tensorboard=tensorboard, **options)
     show_search(result)
-    say(
-        f"Trial {result.best['number']} won, and is in {out / 'best.yaml'}. To measure it on the test split, or see more:"
-    )
+    say(f"Trial {result.best['number']} won, and is in {out / 'best.yaml'}. To test it, or see more:")
     suggest("compare", out, "--out", f"{out}-compare")
     suggest("report", out)
 
@@ -102,7 +103,7 @@ def search(
 @_settings
 def compare(
     graphs: Annotated[list[str], typer.Argument(help="Searches' folders, graph files or presets.", metavar="GRAPH...")],
-    data: Annotated[str | None, typer.Option(help="Default: the first search's data, else digits.")] = None,
+    data: o.DataOrInherited = None,
     out: o.Out = Path("runs/compare"),
     seeds: Annotated[int, typer.Option(help="Runs of each graph.")] = 5,
     baselines: Annotated[bool, typer.Option(help="Add training alone, distillation and mutual learning.")] = True,

@@ -12,6 +12,10 @@ Data = Annotated[str, typer.Option(help="A data set's name, an .npz file or a fo
 InheritedData = Annotated[
     str | None, typer.Option(help="A data set's name, an .npz file or a folder. Default: the job's own.")
 ]
+DataOrInherited = Annotated[
+    str | None,
+    typer.Option(help="A data set's name, an .npz file or a folder. Default: digits, or the data of GRAPH's search."),
+]
 Out = Annotated[Path, typer.Option(help="The job's folder. The same command on the same folder resumes it.")]
 Job = Annotated[Path, typer.Argument(help="A folder that was given as --out.", metavar="DIR")]
 GraphName = Annotated[str, typer.Argument(help="A graph file, a preset's name or a search's folder.", metavar="GRAPH")]

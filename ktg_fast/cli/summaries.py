@@ -2,7 +2,7 @@
 
 from typing import TYPE_CHECKING
 
-from ..figures import graph_words, percent, points, verdict
+from ..figures import divergence_note, graph_words, percent, points, verdict
 from .console import say, table
 
 if TYPE_CHECKING:
@@ -61,6 +61,8 @@ def show_comparison(result: "Comparison") -> None:
     seeds = f"{len(result.seeds)} seeds ({result.seeds[0]} to {result.seeds[-1]})"
     rows = [(name, points(estimate.mean, estimate.interval)) for name, estimate in result.accuracy.items()]
     table(f"Last-epoch {result.split} accuracy over {seeds}", ("graph", "mean ± 95% interval, %"), rows)
+    if result.diverged:
+        say(divergence_note(result.diverged), "yellow")
     gains = [
         (name, other, points(gain.mean, gain.interval, signed=True), verdict(gain.mean, gain.within_noise))
         for name, others in result.gains.items()

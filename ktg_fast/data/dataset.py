@@ -40,8 +40,13 @@ class Split:
         return len(self.rows)
 
     @property
+    def source_digest(self) -> str:
+        """Of the whole arrays, whichever rows this is."""
+        return digest(self.images_digest, array_digest(self.labels))
+
+    @property
     def fingerprint(self) -> str:
-        return digest(self.images_digest, array_digest(self.labels), array_digest(self.rows))
+        return digest(self.source_digest, array_digest(self.rows))
 
     def divided(self, fraction: float, seed: int) -> "tuple[Split, Split]":
         """(the rest, a seeded, stratified `fraction`). Every class keeps an image in the rest."""
@@ -56,6 +61,10 @@ class Split:
             raise InputError(f"{len(self)} images are too few to hold out {fraction:.0%} of them; add more")
         rest, part = (replace(self, rows=self.rows[np.sort(order[mask])]) for mask in (~taken, taken))
         return rest, part
+
+    def with_holdout(self) -> "tuple[Split, Split]":
+        """For data that has no test split. It is the same for every seed."""
+        return self.divided(HOLDOUT, seed=0)
 
     def statistics(self) -> tuple[tuple[float, ...], tuple[float, ...]]:
         """Each channel's mean and standard deviation, over about 16 million pixels."""
@@ -122,8 +131,8 @@ class Data:
 
     def train(self, size: Size) -> Split:
         split = self.read_train(size)
-        return split if self.read_test else split.divided(HOLDOUT, seed=0)[0]
+        return split if self.read_test else split.with_holdout()[0]
 
     def train_and_test(self, size: Size) -> tuple[Split, Split]:
         split = self.read_train(size)
-        return (split, self.read_test(size)) if self.read_test else split.divided(HOLDOUT, seed=0)
+        return (split, self.read_test(size)) if self.read_test else split.with_holdout()

@@ -1,6 +1,7 @@
 """Folders of pictures: a folder for each class, or one of the published fine-grained layouts."""
 
 import logging
+import re
 import statistics
 import unicodedata
 from collections.abc import Callable, Iterator
@@ -8,6 +9,7 @@ from contextlib import contextmanager
 from pathlib import Path
 
 from ..errors import InputError
+from ..jobs import JOB
 from .cache import decoded
 from .dataset import Data, Reader, Size, Split
 from .layouts import LAYOUTS, Listing, children
@@ -22,10 +24,26 @@ def _class_folders(folder: Path) -> list[Path]:
     return sorted(entry for entry in folder.iterdir() if entry.is_dir() and not is_hidden(entry.name))
 
 
+def _named(root: Path, words: tuple[str, ...]) -> list[Path]:
+    """The folders with one of `words` in their name, such as training_set or seg_train, in the order of `words`."""
+    found = (path for word in words for path in _class_folders(root) if word in re.split(r"[-_ .]", path.name.lower()))
+    return list(dict.fromkeys(found))
+
+
+def _check_not_splits(root: Path) -> None:
+    """Folders that all hold the same subfolders are splits with odd names, or classes that each hold splits."""
+    inner = [{entry.name for entry in _class_folders(folder)} for folder in _class_folders(root)]
+    if len(inner) > 1 and len(shared := set.intersection(*inner)) > 1:
+        raise InputError(
+            f"{root}: every folder holds {' and '.join(sorted(shared)[:2])}, so it is unclear which level names the "
+            "classes; arrange it as train/CLASS and test/CLASS, or as CLASS/pictures"
+        )
+
+
 def _by_class(folder: Path) -> Listing:
     listing: Listing = []
     for entry in _class_folders(folder):
-        if not (pictures := pictures_under(entry)):
+        if not (pictures := pictures_under(entry)) and not any(entry.rglob(JOB)):  # a job's folder is no class
             raise InputError(f'{entry}: class "{entry.name}" has no pictures; add some, or remove the folder')
         listing += [(path, entry.name) for path in pictures]
     loose = [path for path in children(folder).values() if path.suffix.lower() in SUFFIXES and path.is_file()]
@@ -37,20 +55,22 @@ def _by_class(folder: Path) -> Listing:
 
 
 def _plain_layout(root: Path) -> tuple[Listing, Callable[[], Listing] | None]:
-    found = {name: path for name, path in children(root).items() if path.is_dir()}
-    tests = [found[name] for name in _TEST if name in found]
-    train = next((found[name] for name in _TRAIN if name in found), None)
     # A class can be called "train", next to "car" and "bus". A split holds folders.
-    if train is None or not _class_folders(train):
+    trains = [folder for folder in _named(root, _TRAIN) if _class_folders(folder)]
+    tests = [folder for folder in _named(root, _TEST) if folder not in trains]
+    if len(trains) > 1:
+        raise InputError(f"{root}: both {trains[0].name} and {trains[1].name} look like the training split; keep one")
+    if not trains:
         if nested := [folder for folder in tests if _class_folders(folder)]:
             raise InputError(f"{root}: has a {nested[0].name} folder but no train folder; add one")
+        _check_not_splits(root)
         return _by_class(root), None
     labelled = [folder for folder in tests if _class_folders(folder)]
     for unused in (folder for folder in tests if folder not in labelled[:1]):
         log.warning(
             "%s is not used: %s", unused, "another test split exists" if unused in labelled else "it has no classes"
         )
-    return _by_class(train), (lambda: _by_class(labelled[0])) if labelled else None
+    return _by_class(trains[0]), (lambda: _by_class(labelled[0])) if labelled else None
 
 
 def _composed(name: str) -> str:

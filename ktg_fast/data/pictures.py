@@ -54,8 +54,13 @@ def fitted_picture(picture: Image.Image, size: tuple[int, int]) -> np.ndarray:
 def picture_pixels(picture: Image.Image, size: tuple[int, int], channels: int) -> np.ndarray:
     """uint8 [height, width, channels], upright, with transparent parts shown on white."""
     picture = ImageOps.exif_transpose(picture)
-    if picture.mode.startswith("I"):  # 16-bit grey, which convert() would clip
-        picture = Image.fromarray((np.asarray(picture).clip(0, 65535) >> 8).astype(np.uint8))
+    if picture.mode[0] in "IF":  # deep grey, which convert() would clip
+        values = np.asarray(picture)
+        if picture.mode == "F" or values.min() < 0 or not (values.max() == 0 or 4095 < values.max() <= 65535):
+            raise InputError(
+                f"its values run from {values.min():g} to {values.max():g}, on no known scale; save it with 8 bits"
+            )
+        picture = Image.fromarray((values >> 8).astype(np.uint8))
     if picture.has_transparency_data:
         picture = Image.alpha_composite(Image.new("RGBA", picture.size, "white"), picture.convert("RGBA"))
     return fitted_picture(picture.convert("L" if channels == 1 else "RGB"), size).reshape(*size, -1)

@@ -104,12 +104,26 @@ class CudaExecutor:
                 for work in list(passes) * _WARM_UPS:
                     work()
             graphs, pool = [torch.cuda.CUDAGraph() for _ in passes], torch.cuda.graph_pool_handle()
-            with _no_collection(), torch.compiler.set_stance("fail_on_recompile"):
+            with _no_collection(), _own_workspaces(self.device), torch.compiler.set_stance("fail_on_recompile"):
                 for graph, work in zip(graphs, passes, strict=True):
                     # thread_local: the threads that prefetch and save may call CUDA meanwhile.
                     with torch.cuda.graph(graph, pool, stream.raw, capture_error_mode="thread_local"):
                         work()
         return [graph.replay for graph in graphs]
+
+
+@contextmanager
+def _own_workspaces(device: torch.device) -> Iterator[None]:
+    """Make cuBLAS allocate its workspace inside the graphs' pool, and then forget it.
+
+    Otherwise all graphs of a stream share one, which torch 2.14 frees when any of them is destroyed.
+    """
+    torch.cuda.synchronize(device)
+    torch._C._cuda_clearCublasWorkspaces()
+    try:
+        yield
+    finally:
+        torch._C._cuda_clearCublasWorkspaces()
 
 
 @contextmanager

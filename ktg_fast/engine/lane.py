@@ -46,8 +46,7 @@ class Lane:
         self._backend = self.loss.on(device)
         self._through_autograd = graph.has_own_losses
         self._names = graph.names
-        self.inputs = batches.buffer(batches.size, device)
-        self.evaluation_inputs = batches.buffer(batches.evaluation_size, device)
+        self.inputs, self.evaluation_inputs = map(torch.zeros_like, (slots[0].inputs, slots[0].evaluation_inputs))
 
         # Logits, auxiliary logits and maps, stacked as the loss reads them, and the way to and from each slot.
         routes = [(kind, n) for kind in range(3) for n, slot in enumerate(slots) if slot.outputs[kind] is not None]

@@ -86,16 +86,14 @@ class SlotPool:
         return slot
 
     def give_back(self, slot: Slot, reusable: bool = True) -> None:
-        self._busy[slot.stream] -= 1
+        self._busy -= Counter([slot.stream])
         if reusable:
             self._idle[slot.spec].append(slot)
         else:
-            del self._busy[slot.stream]
             slot.stream.close()
 
     def shrink(self) -> None:
-        """Free idle slots. A stream's graphs go together, because destroying one frees the stream's cuBLAS workspace."""
+        """Free the idle slots."""
         for slots in self._idle.values():
-            for slot in [slot for slot in slots if not self._busy[slot.stream]]:
-                slots.remove(slot)
-                slot.stream.close()
+            while slots:
+                slots.pop().stream.close()

@@ -33,12 +33,8 @@ class Batches:
     precision: torch.dtype
     dtype: torch.dtype = torch.float32
 
-    @property
-    def layout(self) -> torch.memory_format:
-        return torch.channels_last if len(self.sample) == 3 else torch.contiguous_format
-
-    def buffer(self, size: int, device: torch.device) -> Tensor:
-        return torch.empty(size, *self.sample, dtype=self.dtype, device=device, memory_format=self.layout).zero_()
+    def buffer(self, size: int, device: torch.device, layout: torch.memory_format) -> Tensor:
+        return torch.empty(size, *self.sample, dtype=self.dtype, device=device, memory_format=layout).zero_()
 
 
 @dataclass(frozen=True)
@@ -65,11 +61,9 @@ class Slot:
         device, traits = executor.device, spec.traits
         plain = borrowed or self.trained or spec.batch_stats or spec.through_autograd
         self._folding = Folding(network.module, () if plain else traits.foldable)
-        network.to(device)
-        if batches.layout is torch.channels_last:
-            for parameter in network.parameters():
-                if parameter.ndim == 4:
-                    parameter.data = parameter.data.contiguous(memory_format=torch.channels_last)
+        network.to(device).arrange(traits.layout)
+        for parameter in network.parameters() if borrowed else ():
+            _forget_accumulator(parameter)
         self.updater = None
         if spec.optimization is not None:
             self.updater = Updater([p for p in network.parameters() if p.requires_grad], spec.optimization)
@@ -79,8 +73,8 @@ class Slot:
         saved = {f"module.{key}" for key in self.weights()}
         self._unsaved = [(buffer, buffer.clone()) for key, buffer in network.named_buffers() if key not in saved]
 
-        self.inputs = batches.buffer(batches.size, device)
-        self.evaluation_inputs = batches.buffer(batches.evaluation_size, device)
+        self.inputs = batches.buffer(batches.size, device, traits.layout)
+        self.evaluation_inputs = batches.buffer(batches.evaluation_size, device, traits.layout)
         self.evaluation_logits = torch.zeros(batches.evaluation_size, traits.classes, device=device)
         shapes = (traits.classes,), (traits.classes,) if traits.aux and self.trained else None, spec.map_size
         self.outputs: Buffers = tuple(shape and torch.zeros(batches.size, *shape, device=device) for shape in shapes)
@@ -193,6 +187,18 @@ class Slot:
             self.loaded = None if self.trained else weights
         if self.updater is not None:
             self.updater.load(optimizer)
+
+
+def _forget_accumulator(parameter: Tensor) -> None:
+    """An output that the caller still holds pins gradient accumulation to its stream, which would break the capture.
+
+    Autograd makes a new accumulator after a change of dtype.
+    """
+    data = parameter.data
+    parameter.data = torch.empty(
+        0, dtype=torch.float32 if data.dtype == torch.float64 else torch.float64, device=data.device
+    )
+    parameter.data = data
 
 
 def node_map(outputs: NodeOutputs, traits: Traits, power: float) -> Tensor:

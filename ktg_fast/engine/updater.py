@@ -59,6 +59,7 @@ class Updater:
             optimizer = OPTIMIZERS[self._name](self.parameters, **self._arguments)
         except (ValueError, TypeError, IndexError, RuntimeError) as error:
             raise InputError(f"optimizer {self._name}: {first_line(error)}") from error
+        optimizer._warned_capturable_if_run_uncaptured = True  # the warm-up is uncaptured on purpose
         # Zero buffers first: capturing SGD's first step would drop momentum for good.
         for parameter in self.parameters if self.replayable else ():
             optimizer.state[parameter] = {key: torch.zeros_like(parameter) for key in _FUSED_STATE[self._name]}

@@ -144,7 +144,7 @@ class GraphLoss(nn.Module):
             if value.shape != first.shape:
                 raise InputError(
                     f'{what}: node "{self._names[node]}" has shape {list(value.shape)}, but '
-                    f'"{self._names[needed[0]]}" has {list(first.shape)}; all nodes share one batch and one set of classes'
+                    f'"{self._names[needed[0]]}" has {list(first.shape)}; their batches and class counts must agree'
                 )
         with torch.autocast(first.device.type, enabled=False):
             return torch.stack([given[i] if i in given else torch.zeros_like(first) for i in range(len(values))])

@@ -4,7 +4,6 @@ from collections.abc import Sequence
 from typing import Any
 
 import torch
-from torch import Tensor
 
 from ..graph import ENSEMBLE, GATES, LABEL, Graph
 from ..kernels import table as t

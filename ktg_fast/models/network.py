@@ -42,6 +42,12 @@ class Network(nn.Module):
             value = None if values is None else torch.tensor(values)[:, None, None]
             self.register_buffer(name, value, persistent=False)
 
+    def arrange(self, layout: torch.memory_format) -> None:
+        """Unlike .to(memory_format=…), this leaves alone the weights of 3-d convolutions, which have no such layout."""
+        for parameter in self.parameters():
+            if parameter.ndim == 4:
+                parameter.data = torch.empty_like(parameter.data, memory_format=layout).copy_(parameter.data)
+
     def forward(self, x: Tensor, layer: str | None = None) -> NodeOutputs:
         if self.colour and x.shape[1] == 1:
             x = x.expand(-1, 3, -1, -1)

@@ -32,11 +32,16 @@ class Traits:
     own_map: bool  # it returns its own attention map, and no layer was asked for
     layer: str | None  # where its features come from
     map_size: tuple[int, int] | None
+    channels_last: bool
     stochastic: bool
     obstacle: str | None  # why it cannot be captured
     foldable: tuple[tuple[str, str], ...]  # convolutions that feed nothing but a BatchNorm, and that BatchNorm
     values: int  # how many values its layers write for one sample
     fingerprint: str  # of the operators that it runs
+
+    @property
+    def layout(self) -> torch.memory_format:
+        return torch.channels_last if self.channels_last else torch.contiguous_format
 
 
 class _Operators(TorchDispatchMode):
@@ -80,27 +85,36 @@ def probe(network: Network, example: Tensor, layer: str | None = None) -> Traits
     """Run `network` on a batch of two or more. Its weights, statistics and mode are left as they were."""
     if layer is not None and layer not in (names := dict(network.module.named_modules())):
         raise InputError("layer: " + unknown("layer", layer, filter(None, names)))
-    try:
-        with (
-            _restoring(network),
-            seeded(0),
-            torch.enable_grad(),
-            torch.autocast(example.device.type, enabled=False),
-        ):
-            return _probe(network, example, layer)
-    except (InputError, torch.OutOfMemoryError):
-        raise
-    except Exception as error:
-        raise InputError(f"fails on inputs of shape {list(example.shape[1:])}: {first_line(error)}") from error
+    failure = None
+    # channels_last is faster, but a model that calls .view() on a feature map needs contiguous tensors.
+    for layout in ([torch.channels_last] if example.ndim == 4 else []) + [torch.contiguous_format]:
+        try:
+            with (
+                _restoring(network),
+                seeded(0),
+                torch.enable_grad(),
+                torch.autocast(example.device.type, enabled=False),
+            ):
+                network.arrange(layout)
+                return _probe(network, example.clone(memory_format=layout), layer, layout)
+        except (InputError, torch.OutOfMemoryError):
+            raise
+        except Exception as error:
+            failure = error
+    assert failure is not None
+    raise InputError(f"fails on inputs of shape {list(example.shape[1:])}: {first_line(failure)}") from failure
 
 
 @contextmanager
 def _restoring(network: Network) -> Iterator[None]:
     modes = [(module, module.training) for module in network.modules()]
     buffers = {name: buffer.clone() for name, buffer in network.named_buffers()}
+    weights = [(parameter, parameter.data) for parameter in network.parameters()]
     try:
         yield
     finally:
+        for parameter, data in weights:
+            parameter.data = data
         for module, mode in modes:
             module.training = mode
         with torch.no_grad():
@@ -112,7 +126,7 @@ def _host_generators() -> object:
     return random.getstate(), pickle.dumps(np.random.get_state())
 
 
-def _probe(network: Network, example: Tensor, layer: str | None) -> Traits:
+def _probe(network: Network, example: Tensor, layer: str | None, layout: torch.memory_format) -> Traits:
     buffers, generators = list(network.buffers()), _host_generators()
     first, second, evaluation = _Operators(), _Operators(), _Operators()
     obstacles = first.obstacles = second.obstacles = evaluation.obstacles
@@ -150,6 +164,7 @@ def _probe(network: Network, example: Tensor, layer: str | None) -> Traits:
         own_map=own_map,
         layer=layer,
         map_size=_size(outputs.attention) if own_map else dict(layers.grids).get(layer or ""),
+        channels_last=layout == torch.channels_last,
         stochastic=first.stochastic or evaluation.stochastic or draws_on_host,
         obstacle=obstacles[0] if obstacles else None,
         foldable=tuple(pair for pair in layers.foldable() if pair[0] != layer),

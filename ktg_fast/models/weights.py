@@ -1,6 +1,7 @@
 """Weight files. Nothing here unpickles code, and a file fits a model wholly or not at all."""
 
 import json
+import os
 import pickle
 import re
 import zipfile
@@ -51,9 +52,11 @@ def read_tensors(path: Path) -> tuple[State, dict[str, Any]]:
 
 def read_weights(path: Path) -> tuple[State, dict[str, Any]]:
     """A state dict from a safetensors or torch.save file, and our notes on it if we wrote it."""
-    if not path.is_file():
-        raise InputError(f"{path}: no such weights file; paths are relative to the graph file")
-    if path.suffix.lower() == ".safetensors":
+    if not path.is_file() or not os.access(path, os.R_OK):
+        raise InputError(f"{path}: no such weights file, or not readable; paths are relative to the graph file")
+    with path.open("rb") as file:  # a link, as in Hugging Face's cache, can lead to a name with no suffix
+        has_json_header = file.read(9)[8:] == b"{"
+    if has_json_header or path.suffix.lower() == ".safetensors":
         return read_tensors(path)
     try:
         state = torch.load(path, map_location="cpu", weights_only=True)

@@ -151,10 +151,9 @@ def graph_dot(graph: Graph, accuracy: Accuracy) -> str:
     for member in graph.members if ENSEMBLE in ids else ():
         lines.append(f'  {ids[member]} -> {ids[ENSEMBLE]} [color="#CCCCCC", arrowhead=none];')
     for edge in graph.live_edges:
+        words = _quoted(edge_words(edge.to_dict()))
         look = f'color="{GATE_COLOURS.get(edge.gate, _OWN_GATE)}", style={_LINES[_direction(edge)][1]}'
-        lines.append(
-            f"  {ids.get(edge.source, 'label_')} -> {ids[edge.destination]} [label={_quoted(edge_words(edge.to_dict()))}, {look}];"
-        )
+        lines.append(f"  {ids.get(edge.source, 'label_')} -> {ids[edge.destination]} [label={words}, {look}];")
     return "\n".join([*lines, "}", ""])
 
 

@@ -5,7 +5,7 @@ from pathlib import Path
 
 from matplotlib.figure import Figure
 
-from ..figures import percent, points, verdict
+from ..figures import divergence_note, percent, points, verdict
 from ..graph import Graph
 from ..jobs import read_job
 from ..training.gains import Comparison, Estimate
@@ -53,4 +53,5 @@ def comparison_sections(folder: Path) -> tuple[str, list[Section]]:
     ]
     accuracy = Section("Accuracy", headings=("graph", "mean ± interval, %", "each seed"), rows=rows)
     sections += [accuracy.showing(_intervals(result.accuracy, "accuracy, %", False)), graphs]
-    return f"Last-epoch {result.split} accuracy over {len(result.seeds)} seeds, with 95% intervals.", sections
+    note = divergence_note(result.diverged)
+    return f"Last-epoch {result.split} accuracy over {len(result.seeds)} seeds, with 95% intervals. {note}", sections

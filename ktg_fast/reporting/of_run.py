@@ -22,7 +22,8 @@ def run_sections(folder: Path) -> tuple[str, list[Section]]:
     result = TrainResult.read(folder) if (folder / RESULT).exists() else None
     accuracy = accuracies(result) if result else history[-1].nodes if history else {}
     if result:
-        headline = f"{result.target}: {percent(result.accuracy)} on the {result.split} split, at the last epoch ({result.epochs}), seed {result.seed}."
+        headline = f"{result.target}: {percent(result.accuracy)} on the {result.split} split, "
+        headline += f"at the last epoch ({result.epochs}), seed {result.seed}."
     else:
         headline = (
             f"Not finished: epoch {history[-1].epoch} of {history[-1].epochs}."

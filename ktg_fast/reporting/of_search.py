@@ -26,7 +26,8 @@ def search_sections(folder: Path) -> tuple[str, list[Section]]:
     if result.best:
         score = f"{percent(result.best['value'])} in the trial"
         score += f" and {percent(result.best['mean'])} over its reruns" if result.best["reruns"] else ""
-        headline = f"Trial {result.best['number']} of {len(result.trials)} won, with {score} (validation accuracy, last epoch)."
+        headline = f"Trial {result.best['number']} of {len(result.trials)} won, with {score}. "
+        headline += "These are validation accuracies at the last epoch."
     else:
         headline = f"Not finished: {progress.finished} of {progress.trials} trials."
     measured = [trial for trial in result.trials if trial["rungs"]]

@@ -4,6 +4,7 @@ Every change happens under one OS lock on the folder, and only for the trial's p
 exact, and makes a worker that wakes from a pause harmless.
 """
 
+import re
 import shutil
 import time
 from collections.abc import Callable, Iterator
@@ -21,7 +22,7 @@ from ..graph import Graph
 from ..jobs import RESULT, lock_in
 from .draws import Draws
 from .lease import Lease
-from .standings import STANDINGS, Record, SearchProgress, agreement, progress_of, ranked
+from .standings import STANDINGS, Record, SearchProgress, agreement, progress_of, ranked, status
 from .storage import Storage
 from .strategy import Strategy
 
@@ -78,7 +79,10 @@ class Ledger:
             strategy.trials,
         )
         self._storage, self._lock = storage, lock_in(folder)
-        self._deadline = time.monotonic() + 60 * strategy.minutes if strategy.minutes else float("inf")
+        self._began = (
+            time.monotonic() - status(folder).seconds_spent
+        )  # the time budget is the search's, not a command's
+        self._deadline = self._began + 60 * strategy.minutes if strategy.minutes else float("inf")
         self._keys: set[str] = set()
         self._counted = 0
         self._active: set[int] = set()  # ids of the trials that this worker is running now
@@ -253,6 +257,7 @@ class Ledger:
             "measured_at": "last epoch",
             "budget": self.budget,
             "used_up": self._used_up,
+            "seconds_spent": time.monotonic() - self._began,
             "seconds_left": self._seconds_left(records, reruns),
             "leaders": ranked([records[trial.number] for trial in self._leaders(trials)], reruns),
             "reruns": reruns,
@@ -274,6 +279,8 @@ class Ledger:
 
     def _conclude(self, trials: list[FrozenTrial]) -> None:
         record = self._standings(trials)
+        if (self.folder / RESULT).exists():  # concluded before, and nothing has been started since
+            record["seconds_spent"] = status(self.folder).seconds_spent
         if not trials:
             raise InputError("the space holds no graph in which a label or a teacher reaches the target")
         if not record["leaders"]:
@@ -282,7 +289,7 @@ class Ledger:
         best = record["leaders"][0]
         kept = {str(leader["number"]) for leader in record["leaders"]}
         for folder in (self.folder / "trials").glob("*"):  # what killed workers left
-            if folder.name not in kept:
+            if folder.name not in kept and re.fullmatch(r"\d+(-rerun\d+)?", folder.name):
                 shutil.rmtree(folder, ignore_errors=True)
         self._graph(trials[best["number"]]).save(self.folder / "best.yaml")
         marks = [*self.strategy.rungs(self.epochs), self.epochs]

@@ -35,6 +35,7 @@ class SearchResult:
     agreement: list[Record]  # for each rung, how well its ranks agreed with later ones
     used_up: bool  # the space held fewer distinct graphs than the budget
     budget: int
+    seconds_spent: float
     seconds_left: float | None
 
     @property
@@ -63,7 +64,7 @@ def status(folder: PathLike) -> SearchResult:
             return SearchResult(
                 path, **{key: record[key] for key in SearchResult.__dataclass_fields__ if key != "folder"}
             )
-    return SearchResult(path, None, [], [], [], [], False, 0, None)
+    return SearchResult(path, None, [], [], [], [], False, 0, 0.0, None)
 
 
 def ranked(leaders: list[Record], reruns: list[Record]) -> list[Record]:

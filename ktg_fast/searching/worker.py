@@ -39,7 +39,7 @@ class Worker:
         storage.check()
         with lock_in(folder):
             # Many searches may share a database, so each study's name is its own.
-            enter(folder, "search", identity, {"data": self.setup.data.name, "study": f"ktg-{uuid.uuid4().hex[:8]}"})
+            enter(folder, "search", identity, self.setup.about | {"study": f"ktg-{uuid.uuid4().hex[:8]}"})
             if not (folder / "settings.yaml").exists():
                 settings.model_copy(update={"device": "auto"}).save(folder / "settings.yaml")
 
@@ -109,7 +109,7 @@ class Worker:
             claim.folder,
             "train",
             {"trial": claim.trial.number},
-            {"data": self.setup.data.name, "graph": graph.in_full()},
+            self.setup.about | {"graph": graph.in_full()},
         )
         graph.save(claim.folder / "graph.yaml")
         write_result(self.setup, graph, seed, fitted, claim.folder)

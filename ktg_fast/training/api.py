@@ -14,17 +14,18 @@ from ..graph.presets import TEMPERATURE
 from ..jobs import read_job
 from ..models.weights import read_tensors
 from .events import Callback
+from .inheritance import inherited
 from .node_models import OwnModels
 from .records import TrainResult, finished_run, weights_path
 from .scheduler import drive_one
-from .settings import SettingsLike, inherited_settings, settings_from
+from .settings import SettingsLike, settings_from
 from .setup import Setup
 from .stages import all_nodes, graph_identity, train_graph
 
 
 def train(
     graph: GraphLike,
-    data: DataLike = "digits",
+    data: DataLike | None = None,
     out: PathLike = "runs/train",
     settings: SettingsLike = None,
     *,
@@ -35,11 +36,14 @@ def train(
 ) -> TrainResult:
     """Train a graph on all the training data, and measure it on the test split. Calling it again resumes it.
 
+    The data defaults to digits. If `graph` is a job's folder, the data and settings default to that job's.
+
     `overrides` are fields of `Settings`. `models` maps a node's name, or a `model` name, to a factory or a module.
     A module under a node's name ends up holding that node's trained weights; if the node is frozen it teaches as it is.
     """
     chosen, folder = graph_from(graph), Path(out)
     nodes = all_nodes(chosen)
+    data, settings = inherited(graph, data, settings)
     known = {key for name, node in nodes for key in (name, node.model) if key}
     for key in (models or {}).keys() - known:
         raise InputError("models: " + unknown("node or model", key, sorted(known)))
@@ -103,6 +107,7 @@ def distill(
         "edges": [{"from": LABEL, "to": student}, {"from": ENSEMBLE, "to": student, "temperature": temperature}],
         "ensemble": {"members": list(members), "combine": ensemble["combine"]},
     }
-    if settings is None:
-        settings = inherited_settings(folder, options)
-    return train(graph, read_job(folder)["data"] if data is None else data, out, settings, **options)
+    data, settings = inherited(folder, data, settings)
+    _, height, width = read_job(folder)["shape"]
+    sized = {"image_size": height} if height == width else {}  # the size that the teachers know
+    return train(graph, data, out, settings, **sized | options)

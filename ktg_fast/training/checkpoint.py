@@ -29,6 +29,7 @@ class Checkpoint:
 
     def __init__(self, folder: Path) -> None:
         self.newest, self.previous = folder / "checkpoint.safetensors", folder / "checkpoint.previous.safetensors"
+        self._staged = folder / "checkpoint.next.safetensors"
         self._since = time.monotonic()
         self._cost: float | None = None
 
@@ -55,16 +56,16 @@ class Checkpoint:
 
     def write(self, snapshot: Snapshot, gathering: float) -> None:
         start = time.monotonic()
-        staged = self.newest.with_name("checkpoint.next.safetensors")
-        remove_scratch(staged)
-        write_tensors(staged, snapshot.tensors, {"step": snapshot.step, "history": snapshot.history})
+        remove_scratch(self._staged)
+        write_tensors(self._staged, snapshot.tensors, {"step": snapshot.step, "history": snapshot.history})
         with storing(self.newest):
             if self.newest.exists():
                 self.newest.replace(self.previous)
-            staged.replace(self.newest)
+            self._staged.replace(self.newest)
         self._since = time.monotonic()
         self._cost = gathering + self._since - start
 
     def remove(self) -> None:
-        for path in self.newest.parent.glob("*checkpoint.*safetensors*"):
+        remove_scratch(self._staged)
+        for path in (self._staged, self.previous, self.newest):
             path.unlink(missing_ok=True)

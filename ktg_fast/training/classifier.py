@@ -41,7 +41,8 @@ class Classifier(nn.Module):
         self._augmentation = Augmentation("crop" if first["crop"] < 1 else "none", flip=False)
         self._stored_size = self._augmentation.stored_size(self.shape[1:])
         self.precision = torch.float32
-        self.trained_on: str | None = None
+        self._job: dict[str, Any] = {}
+        self._layout = torch.contiguous_format
 
     @classmethod
     def load(
@@ -63,17 +64,20 @@ class Classifier(nn.Module):
             raise InputError(f"{folder}: " + unknown("node", node, [*result.nodes, ENSEMBLE]))
         if precision not in ("auto", "bf16", "fp32"):
             raise InputError(unknown("precision", precision, ["auto", "bf16", "fp32"]))
-        members, described = {}, {}
+        members, described, own = {}, {}, False
         for name in ensemble["members"] if node == ENSEMBLE else [node]:
             path = weights_path(folder, name)
             state, notes = read_tensors(path)
             blueprint = blueprints.of(name, Node(model=notes["model"]))
+            own |= blueprint.own
             module = blueprint.build(len(notes["classes"]), tuple(notes["shape"]), fetch=False)
             module.load_state_dict(fitted(state, module.state_dict(), path))
             members[name], described[name] = Network(module, (notes["mean"], notes["std"]), blueprint.colour), notes
         classifier = cls(members, described, ensemble["combine"]).eval().to(pick_device(device))
         classifier.precision = pick_precision(precision, pick_device(device))
-        classifier.trained_on = read_job(folder)["data"]
+        classifier._job = read_job(folder)
+        if not own:  # an own model may need contiguous tensors
+            classifier._layout = torch.channels_last
         return classifier
 
     def forward(self, images: Tensor) -> Tensor:
@@ -88,7 +92,7 @@ class Classifier(nn.Module):
     def _logits(self, split: Split) -> Tensor:
         device = next(self.buffers()).device
         feed = Feed(split, DeviceImages(split, device), self._augmentation, min(len(split), self._batch_size))
-        images = torch.empty(feed.batch_size, *self.shape, device=device, memory_format=torch.channels_last)
+        images = torch.empty(feed.batch_size, *self.shape, device=device, memory_format=self._layout)
         found = []
         for fill in feed.evaluation():
             fill(images, None)
@@ -97,8 +101,8 @@ class Classifier(nn.Module):
         return torch.cat(found)[: len(split)].cpu()
 
     def evaluate(self, data: DataLike | None = None) -> dict[str, Any]:
-        """Accuracy on the data's test split. Other data with no test split is measured whole. Classes match by name."""
-        opened = open_data(self.trained_on or "" if data is None else data)
+        """Accuracy on the data's test split. Unseen data that has none is measured whole. Classes match by name."""
+        opened = open_data(self._job["data"] if data is None else data)
         if opened.channels != self.shape[0]:
             raise InputError(f"{opened.name}: has {opened.channels} channels, and the model takes {self.shape[0]}")
         for name in opened.classes:
@@ -106,10 +110,15 @@ class Classifier(nn.Module):
                 raise InputError(f"{opened.name}: the model has " + unknown("class", name, self.classes))
         if opened.read_test:
             split, name = opened.read_test(self._stored_size), "test"
-        elif opened.name == self.trained_on:
-            split, name = opened.train_and_test(self._stored_size)[1], opened.test_name
         else:
             split, name = opened.read_train(self._stored_size), "all"
+            if split.source_digest == self._job.get("source"):
+                split, name = split.with_holdout()[1], opened.test_name
+            elif opened.name == self._job.get("data") and Path(opened.name).exists():
+                raise InputError(
+                    f"{opened.name}: has changed since training, so its held-out images cannot be told from the rest; "
+                    "give --data a folder of images that the model has not seen"
+                )
         labels = np.array([self.classes.index(name) for name in opened.classes])[split.labels[split.rows]]
         right = int((self._logits(split).argmax(1).numpy() == labels).sum())
         return {"accuracy": right / len(split), "split": name, "images": len(split)}

@@ -1,5 +1,6 @@
 """`compare`: graphs beside the known methods, over several seeds."""
 
+import logging
 import os
 import time
 from collections import deque
@@ -11,21 +12,23 @@ from typing import Any
 import torch
 
 from ..data import DataLike
-from ..errors import InputError
+from ..errors import DivergedError, InputError
 from ..files import PathLike, write_record
 from ..graph import ENSEMBLE, LABEL, Graph, preset
 from ..graph.lookup import GraphLike, graph_from
 from ..graph.presets import TEMPERATURE
-from ..jobs import JOB, RESULT, enter, exclusive, read_job
+from ..jobs import RESULT, enter, exclusive
 from .api import check_graph
 from .events import Callback, ComparisonProgress
-from .gains import Comparison, run_folder
+from .gains import DIVERGED, Comparison, has_ended, run_folder
+from .inheritance import inherited
 from .node_models import OwnModels
 from .scheduler import Task, drive
-from .settings import SettingsLike, inherited_settings, settings_from
+from .settings import SettingsLike, settings_from
 from .setup import Setup
 from .stages import all_nodes, graph_identity, in_order, train_graph
 
+log = logging.getLogger(__name__)
 BASELINES = ("alone", "distillation", "mutual")
 MAX_SEEDS = 1000
 
@@ -94,10 +97,7 @@ def compare(
     given, folder = _named(graphs), Path(out)
     if not 2 <= seeds <= MAX_SEEDS or not given:
         raise InputError(f"a comparison needs a graph and 2 to {MAX_SEEDS} seeds")
-    first = next(iter(given.values()))
-    if isinstance(first, str | os.PathLike) and (Path(first) / JOB).exists():
-        data = read_job(Path(first))["data"] if data is None else data
-        settings = inherited_settings(Path(first), overrides) if settings is None else settings
+    data, settings = inherited(next(iter(given.values())), data, settings)
     chosen = {name: graph_from(graph) for name, graph in given.items()}
     for name, graph in baselines_for(next(iter(chosen.values()))).items() if baselines else ():
         chosen[name if name not in chosen else f"{name}-baseline"] = graph
@@ -108,7 +108,7 @@ def compare(
     own |= {f"twin of {name}": own[name] for name in lead.nodes if name in own}
     nodes = [item for graph in chosen.values() for item in all_nodes(graph)]
     setup = Setup(
-        "digits" if data is None else data,
+        data,
         settings_from(settings, overrides),
         nodes,
         models=own,
@@ -118,13 +118,12 @@ def compare(
     for name, graph in chosen.items():
         check_graph(setup, graph, given.get(name, graph))
     limit = setup.limit(parallel, nodes, len(lead.nodes))
-    waiting = deque((name, setup.settings.seed + k) for k in range(seeds) for name in chosen)
-
-    runs, began = list(waiting), time.monotonic()
-    done_before = sum((run_folder(folder, *run) / RESULT).exists() for run in runs)
+    runs = [(name, setup.settings.seed + k) for k in range(seeds) for name in chosen]
+    waiting, began = deque(run for run in runs if not has_ended(run_folder(folder, *run))), time.monotonic()
+    done_before = len(runs) - len(waiting)
 
     def tell_progress() -> None:
-        done = sum((run_folder(folder, *run) / RESULT).exists() for run in runs)
+        done = sum(has_ended(run_folder(folder, *run)) for run in runs)
         pace = (time.monotonic() - began) / (done - done_before) if done > done_before else None
         setup.emit(ComparisonProgress(done, len(runs), pace and pace * (len(runs) - done)))
 
@@ -135,14 +134,18 @@ def compare(
         name, seed = waiting.popleft()
         try:
             yield from train_graph(setup, chosen[name], run_folder(folder, name, seed), seed, f"{name}, seed {seed}")
+        except DivergedError as error:
+            log.warning("%s, seed %d: %s", name, seed, error)
+            record = {"reason": str(error), "accuracy": 1 / len(setup.data.classes)}
+            write_record(run_folder(folder, name, seed) / DIVERGED, record)
         except torch.OutOfMemoryError:
             waiting.appendleft((name, seed))
             raise
         return True
 
     identity = setup.identity() | {"graphs": {name: graph_identity(setup, graph) for name, graph in chosen.items()}}
-    about = {
-        "data": setup.data.name,
+    about = setup.about | {
+        "split": setup.split_name,
         "graphs": {name: g.in_full() for name, g in chosen.items()},
         "given": len(given),
     }

@@ -1,13 +1,16 @@
 """A comparison's statistics, from its runs' stored results."""
 
+import itertools
 import math
 import statistics
 from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
+from ..files import read_record
 from ..jobs import RESULT, read_job
-from .records import TrainResult
+
+DIVERGED = "diverged.json"
 
 
 @dataclass(frozen=True)
@@ -32,13 +35,17 @@ class Estimate:
 
 @dataclass(frozen=True)
 class Comparison:
-    """Last-epoch accuracy on `split`. `gains[a][b]` is a's accuracy less b's, paired by seed."""
+    """Last-epoch accuracy on `split`. `gains[a][b]` is a's accuracy less b's, paired by seed.
+
+    A run that diverged counts as guessing at random.
+    """
 
     folder: Path
     split: str
     seeds: list[int]
     accuracy: dict[str, Estimate]
     gains: dict[str, dict[str, Estimate]]
+    diverged: list[str]
 
     @classmethod
     def read(cls, folder: Path) -> "Comparison | None":
@@ -46,17 +53,26 @@ class Comparison:
         job = read_job(folder, "compare")
         names, first = list(job["graphs"]), job["identity"]["settings"]["seed"]
         seeds: list[int] = []
-        while all((run_folder(folder, name, first + len(seeds)) / RESULT).exists() for name in names):
+        while all(has_ended(run_folder(folder, name, first + len(seeds))) for name in names):
             seeds.append(first + len(seeds))
         if len(seeds) < 2:
             return None
-        runs = {name: [TrainResult.read(run_folder(folder, name, seed)) for seed in seeds] for name in names}
-        values = {name: [run.accuracy for run in results] for name, results in runs.items()}
+        values: dict[str, list[float]] = {name: [] for name in names}
+        diverged = []
+        for name, seed in itertools.product(names, seeds):
+            run = run_folder(folder, name, seed)
+            finished = (run / RESULT).exists()
+            values[name].append(read_record(run / (RESULT if finished else DIVERGED))["accuracy"])
+            diverged += [] if finished else [f"{name}, seed {seed}"]
         gains = {
             a: {b: Estimate.of([x - y for x, y in zip(values[a], values[b], strict=True)]) for b in names[i + 1 :]}
             for i, a in enumerate(names[: min(job["given"], len(names) - 1)])
         }
-        return cls(folder, runs[names[0]][0].split, seeds, {n: Estimate.of(v) for n, v in values.items()}, gains)
+        return cls(folder, job["split"], seeds, {n: Estimate.of(v) for n, v in values.items()}, gains, diverged)
+
+
+def has_ended(run: Path) -> bool:
+    return (run / RESULT).exists() or (run / DIVERGED).exists()
 
 
 def run_folder(folder: Path, name: str, seed: int) -> Path:

@@ -3,6 +3,7 @@
 import copy
 import functools
 import hashlib
+import logging
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager
 from dataclasses import dataclass
@@ -18,6 +19,7 @@ from ..models import Blueprint, Factory, Network, Traits, blueprint_for, probe
 from ..models.blueprint import Shape, Statistics
 from ..models.weights import State, fitted, read_weights
 
+log = logging.getLogger(__name__)
 OwnModels = Mapping[str, Factory | nn.Module]
 _KEPT_STATES = 32
 
@@ -87,7 +89,7 @@ class NodeModels:
         self.blueprints, self._classes, self._shape = blueprints, classes, shape
         self._normalize, self._device = normalize, device
         self._model = functools.cache(self._probed)
-        self._notes = functools.cache(lambda path: read_weights(path)[1])
+        self._notes = functools.cache(self._checked_notes)
         self.fresh = functools.lru_cache(_KEPT_STATES)(self._fresh)
         self.stored = functools.lru_cache(_KEPT_STATES)(self._stored)
 
@@ -95,10 +97,20 @@ class NodeModels:
         blueprint = self.blueprints.of(name, node)
         with about(name):
             notes = self._notes(node.weights) if node.weights else {}
-            theirs = tuple(notes.get("classes", ()))
-            if theirs != self._classes and sorted(theirs) == sorted(self._classes):
-                raise InputError(f"{node.weights}: has this data's classes in another order; retrain it on this data")
             return self._model(blueprint, self._statistics(node, notes, blueprint), node.layer)
+
+    def _checked_notes(self, path: Path) -> dict[str, Any]:
+        notes = read_weights(path)[1]
+        theirs = notes.get("classes", self._classes)
+        if len(theirs) == len(self._classes):  # else the weights do not fit, which is said elsewhere
+            differing, ours = [(a, b) for a, b in zip(theirs, self._classes, strict=True) if a != b], set(self._classes)
+            if moved := [a for a, _ in differing if a in ours]:
+                raise InputError(
+                    f'{path}: has the class "{moved[0]}" at another place than this data; retrain it on this data'
+                )
+            if differing:
+                log.warning('%s: its class "%s" is taken to be this data\'s "%s"', path, *differing[0])
+        return notes
 
     def _statistics(self, node: Node, notes: dict[str, Any], blueprint: Blueprint) -> Statistics | None:
         """The node's own, else what its weights were trained with, else the job's."""
@@ -118,9 +130,11 @@ class NodeModels:
             return Network(blueprint.build(len(self._classes), self._shape, fetch=False), normalize, blueprint.colour)
 
         template = build()
+        if blueprint.own and set(map(id, template.parameters())) & set(map(id, build().parameters())):
+            raise InputError(f'model "{blueprint.name}": the factory must build a new module each time it is called')
         example = torch.rand(2, *self._shape, generator=torch.Generator().manual_seed(0))
         try:
-            traits = probe(template, example.contiguous(memory_format=torch.channels_last), layer)
+            traits = probe(template, example, layer)
         except InputError as error:
             raise InputError(f'model "{blueprint.name}": {error}') from error
         if traits.classes != len(self._classes):

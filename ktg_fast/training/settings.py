@@ -2,7 +2,6 @@
 
 import os
 from collections.abc import Mapping
-from pathlib import Path
 from typing import Annotated, Any, Literal
 
 from pydantic import Field
@@ -12,7 +11,6 @@ from ..data.dataset import MAX_SIDE, Size
 from ..files import PathLike
 from ..graph import Optimization
 from ..graph.document_model import AnyCase
-from ..jobs import read_job
 from ..models import Blueprint
 from .recipes import FOR_SMALL_PICTURES, RECIPES, SMALL, scaled
 
@@ -61,16 +59,12 @@ SettingsLike = Settings | Mapping[str, Any] | PathLike | None
 
 
 def settings_from(settings: SettingsLike, overrides: Mapping[str, Any]) -> Settings:
-    """Settings from an object, a mapping or a file, with `overrides` on top."""
+    """Settings from an object, a mapping or a file, with `overrides` on top.
+
+    Milestones that were written for one number of epochs scale when `overrides` changes that.
+    """
     base = Settings.load(settings) if isinstance(settings, str | os.PathLike) else Settings.from_dict(settings)
-    return Settings.from_dict(base.to_dict() | dict(overrides))
-
-
-def inherited_settings(folder: Path, overrides: Mapping[str, Any]) -> dict[str, Any]:
-    """The settings that the job in `folder` used. If the epochs change, its milestones scale with them."""
-    used = read_job(folder)["identity"].get("settings") or read_job(folder.parent.parent)["identity"]["settings"]
-    settings = {key: value for key, value in used.items() if key != "shape"}
-    if used["shape"][1] == used["shape"][2]:
-        settings["image_size"] = used["shape"][1]
-    epochs = settings_from(settings, {"epochs": overrides.get("epochs", used["epochs"])}).epochs
-    return settings | {"milestones": scaled(used["milestones"], used["epochs"], epochs)}
+    values = base.to_dict() | dict(overrides)
+    if base.milestones and "epochs" in base.model_fields_set and "milestones" not in overrides:
+        values["milestones"] = scaled(list(base.milestones), base.epochs, Settings.from_dict(values).epochs)
+    return Settings.from_dict(values)

@@ -1,5 +1,6 @@
 """All that a job's graphs share: data on the device, models, slots and settings. It is made once."""
 
+import gc
 import math
 import os
 import threading
@@ -55,6 +56,7 @@ class Setup:
         used = [blueprints.of(name, node) for name, node in nodes]
         self.data = open_data(data)
         size = settings.size_for(self.data, used)
+        asked = {key: value for key, value in settings.to_dict().items() if key != "device"}
         self.settings = settings = settings.resolved(self.data, size)
         self.shape = self.data.channels, *size
 
@@ -70,6 +72,8 @@ class Setup:
                 "lower --batch-size"
             )
         self.data_identity = {"train": train.fingerprint, self.split_name: held_out.fingerprint}
+        # Kept in each folder, for the commands that start from it.
+        self.about = {"data": self.data.name, "source": train.source_digest, "shape": self.shape, "asked": asked}
         most = max(2, _EVALUATION_PIXELS[self.device.type] // math.prod(size))
         evaluation_size = math.ceil(len(held_out) / math.ceil(len(held_out) / most))
         on_device = DeviceImages(train, self.device)
@@ -108,6 +112,8 @@ class Setup:
     def check(self, graph: Graph) -> None:
         """Raise now whatever training this graph would raise later."""
         given = tuple(n for n, node in graph.nodes.items() if self.models.blueprints.instance(n, node) is not None)
+        if len({id(self.models.blueprints.instance(n, graph.nodes[n])) for n in given}) < len(given):
+            raise InputError("models: one module cannot be several nodes; give a factory, or a module for each node")
         if not graph.is_informed(given):
             raise InputError(f'no label or teacher reaches the target "{graph.target}"; add an edge from `label`')
         GraphLoss(graph)
@@ -137,7 +143,8 @@ class Setup:
         if node.weights:
             identity["weights"] = file_digest(node.weights)
         if model.blueprint.own:
-            identity["code"] = digest(model.traits.fingerprint, state_digest(self.models.fresh(model, 0)))
+            identity["code"] = model.traits.fingerprint
+            identity["starting weights"] = state_digest(self.models.fresh(model, 0))
         return identity
 
     def identity(self) -> dict[str, Any]:
@@ -172,6 +179,7 @@ class Setup:
     def _free_slots(self) -> None:
         self.pool.shrink()
         if self.device.type == "cuda":
+            gc.collect()  # a compiled block refers to itself
             torch.cuda.empty_cache()
 
     @contextmanager

@@ -38,9 +38,8 @@ def in_order(graph: Graph, folder: Path | None = None) -> Iterator[tuple[str, Gr
             if node.stage:
                 earlier, source = graph.origin(node)
                 origin = done[earlier].nodes[source]
-                if node.model not in (None, origin.model):
-                    raise InputError(f'node "{name}": is a {node.model}, but stage "{earlier}" trains a {origin.model}')
-                inherited: dict[str, Any] = {key: getattr(origin, key) for key in ("model", "pretrained", "normalize")}
+                inherited: dict[str, Any] = {key: getattr(origin, key) for key in ("pretrained", "normalize")}
+                inherited["model"] = node.model or origin.model
                 if folder is not None:
                     inherited["weights"] = weights_path(folder / "stages" / earlier, source).resolve()
                 nodes[name] = node.model_copy(update=inherited)
@@ -54,13 +53,19 @@ def all_nodes(graph: Graph) -> list[tuple[str, Node]]:
 
 def graph_identity(setup: Setup, graph: Graph) -> dict[str, Any]:
     """Also checks the whole graph, stages included."""
-    described = {}
+    described: dict[str, Any] = {}
     for title, stage in in_order(graph):
         try:
             setup.check(stage)
         except InputError as error:
             raise InputError(f'stage "{title}": {error}' if title else str(error)) from error
         nodes = {name: setup.node_identity(name, node) for name, node in stage.nodes.items()}
+        for name, node in stage.nodes.items():
+            if node.stage:
+                earlier, source = graph.origin(node)
+                own, trained = nodes[name]["model"], described[earlier]["nodes"][source]["model"]
+                if own != trained:
+                    raise InputError(f'node "{name}": its model is "{own}", but stage "{earlier}" trains "{trained}"')
         described[title] = stage.model_dump(mode="json", by_alias=True, exclude={"nodes", "stages"})
         described[title] |= {"order": stage.names, "nodes": nodes}
     return described.pop("") | {"stages": described}
@@ -71,7 +76,7 @@ def train_graph(setup: Setup, graph: Graph, folder: Path, seed: int, name: str) 
     identity = setup.identity() | {"graph": graph_identity(setup, graph)}
     identity["settings"]["seed"] = seed
     with exclusive(folder):
-        enter(folder, "train", identity, {"data": setup.data.name, "graph": graph.in_full()})
+        enter(folder, "train", identity, setup.about | {"graph": graph.in_full()})
         if not (folder / RESULT).exists():
             graph.save(folder / "graph.yaml")
             setup.settings.model_copy(update={"seed": seed, "device": "auto"}).save(folder / "settings.yaml")
@@ -80,7 +85,7 @@ def train_graph(setup: Setup, graph: Graph, folder: Path, seed: int, name: str) 
                 if title and (place / RESULT).exists():
                     continue
                 if title:
-                    enter(place, "train", {"stage": title}, {"data": setup.data.name, "graph": stage.in_full()})
+                    enter(place, "train", {"stage": title}, setup.about | {"graph": stage.in_full()})
                 stage_seed = derive_seed(seed, "stage", title) if title else seed
                 yield from _train_stage(setup, stage, place, stage_seed, f"{name}: {title}" if title else name)
         Checkpoint(folder).remove()

@@ -1,0 +1,7 @@
+format: 1
+nodes:
+  student: {model: tests.parts:tiny}
+  teacher: {model: tests.parts:tiny}
+edges:
+  - {from: label, to: student}
+  - {from: teacher, to: student, temperature: 4.0, weight: 1.0}

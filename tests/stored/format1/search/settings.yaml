@@ -1,0 +1,25 @@
+format: 1
+optimizer: sgd
+optimizer_options: {}
+lr: null
+momentum: 0.9
+nesterov: true
+weight_decay: 0.0005
+schedule: cosine
+milestones: [1, 2, 2]
+gamma: 0.1
+power: 1.0
+warmup: 0.0
+label_smoothing: 0.0
+recipe: accv
+epochs: 2
+batch_size: 16
+seed: 0
+device: auto
+precision: fp32
+deterministic: false
+image_size: null
+augment: shift
+flip: true
+padding: reflection
+normalize: false
