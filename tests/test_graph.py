@@ -137,7 +137,9 @@ BOMB = "a0: &a0 [x, x, x, x, x, x, x, x]\n" + "".join(f"a{k + 1}: &a{k + 1} [{f'
         ("g.yaml", "edges: []\nnodes:" + "".join(f"\n n{k}:" for k in range(61)), "at most 60"),
         ("g.json", '{"nodes": {}, "nodes": {}}', 'duplicate key "nodes"'),
         ("g.yaml", "nodes: {é: }".encode("cp1252"), "UTF-8"),
-        ("g.yaml", "", "nodes: is missing"),
+        ("g.yaml", "# nothing", "is empty"),
+        ("g.yaml", "edges: []", "nodes: is missing"),
+        ("g.yaml", "nodes:\xa0{}\nedges: []", "no-break spaces"),
     ],
     ids=lambda value: str(value)[:16],
 )

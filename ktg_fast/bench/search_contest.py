@@ -98,4 +98,4 @@ class SearchContest:
         )
         many = _GPU_PROCESSES if self.device.type == "cuda" else core_count()
         runs = {kind: (kind, 1) for kind in (*eager, tuned)} | {f"tuned, {many} processes": (tuned, many)}
-        return {name: partial(_baseline_seconds, *run, self.plan, self.trials) for name, run in runs.items()}
+        return {name: partial(_baseline_seconds, kind, n, self.plan, self.trials) for name, (kind, n) in runs.items()}

@@ -83,7 +83,9 @@ class DocumentModel(BaseModel):
     @classmethod
     def load(cls, path: PathLike) -> Self:
         file = Path(path)
-        return cls.from_dict(read_document(file), folder=file.parent, place=file)
+        if (document := read_document(file)) is None:
+            raise InputError(f"{file}: is empty")
+        return cls.from_dict(document, folder=file.parent, place=file)
 
     def to_dict(self) -> dict[str, Any]:
         return self.model_dump(mode="json", by_alias=True, exclude_unset=True)

@@ -37,6 +37,8 @@ def read_document(path: Path) -> Any:
         problem = str(error.problem or error.context)[:200]
         if isinstance(error, DuplicateKeyError):
             problem = problem.partition(" with value")[0] + "; keep one"
+        elif "\N{NO-BREAK SPACE}".encode() in content:
+            problem += "; the file has no-break spaces, as pasted text often does: retype them"
         elif "'\\t'" in problem:
             problem = "YAML does not allow a tab here; use spaces"
         raise InputError(f"{path}: line {mark.line + 1}: {problem}") from error

@@ -223,6 +223,7 @@ class Graph(DocumentModel):
     def _consistent(self) -> Self:
         if not self.target:
             object.__setattr__(self, "target", self.names[0])
+            self.model_fields_set.add("target")  # so that it is saved, and survives a tool that sorts keys
         if self.target not in (*self.nodes, ENSEMBLE):
             raise ValueError("target: " + unknown("node", self.target, [*self.nodes, ENSEMBLE]))
         for index, member in enumerate(self.members):
@@ -247,7 +248,7 @@ class Graph(DocumentModel):
     def _check_frozen(self) -> None:
         frozen = set(self.frozen)
         if self.target in frozen:
-            raise ValueError(f'the target "{self.target}" is frozen: no live edge leads to it; add one from `label`')
+            raise ValueError(f'the target "{self.target}" is frozen: no live edge leads to it; add one, or set `target`')
         taught = any(edge.destination == ENSEMBLE for edge in self.live_edges)
         combines_stages = all(self.nodes[member].stage for member in self.members)
         if frozen.issuperset(self.members) and (taught or (self.target == ENSEMBLE and not combines_stages)):
