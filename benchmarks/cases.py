@@ -26,11 +26,18 @@ EPOCHS = {
     "mixed": (dense(["resnet32", "wrn28_2", "resnet110"], frozen=["n2"]), 32, 64, (10, 150)),
     "three-abn18": (dense(["abn_resnet18"] * 3, windows=[3, 7, 11]), 224, 16, (5, 40)),
 }
+OTHER_GRAPHS = {
+    "one ResNet-32": (dense(["resnet32"]), 32, 64, (8, 150)),
+    "ResNet-20 taught by ResNet-56": (dense(["resnet20", "resnet56"], frozen=["n1"]), 32, 64, (8, 150)),
+    "ResNet-8 with ResNet-56": (dense(["resnet8", "resnet56"]), 32, 64, (8, 150)),
+    "seven ResNet-8s at 8 pixels": (dense(["resnet8"] * 7), 8, 64, (30, 150)),
+    "two DenseNet-121s at 64 pixels": (dense(["densenet121"] * 2), 64, 32, (3, 40)),
+}
 
 
 def preparing(case, device, scale=1, **changes):
     """A graph, and a function that sets its epoch up. A fifth as many images are evaluated as trained on."""
-    graph, side, batch, steps = EPOCHS[case]
+    graph, side, batch, steps = (EPOCHS | OTHER_GRAPHS)[case]
     executor = changes.pop("executor", None)
     images = round(steps[device.type == "cuda"] * scale) * batch
     settings = Settings.from_dict(
@@ -39,6 +46,6 @@ def preparing(case, device, scale=1, **changes):
 
     def prepare():
         data = random_images(images, images // 5, 256 if side == 224 else side)
-        return Setup(data, settings, graph.nodes.items(), nodes_at_once=len(graph.trained), executor=executor)
+        return Setup(data, settings, graph.nodes.items(), alone=graph, executor=executor)
 
     return graph, prepare

@@ -8,6 +8,8 @@ from matplotlib.figure import Figure
 
 from ktg_fast.reporting.canvas import rendered, styled
 
+from .cases import OTHER_GRAPHS
+
 ROOT = Path(__file__).parents[1]
 PAGE = ROOT / "docs/performance.md"
 # A benchmark, its name on the page, and its goal against eager on a GPU and on a CPU.
@@ -100,6 +102,14 @@ def anatomy(results):
 def details(results):
     counts = results.get("launches_and_host_reads", {}).get("counts", {})
     parts = {
+        "An epoch of other graphs": table(
+            ("Graph", "ktg_fast", "Against eager", "Against the best tuned"),
+            [
+                (name, timing(t["ours"]), *(f"{fastest(t, k) / t['ours']['median']:.2f}x" for k in ("eager", "tuned")))
+                for name in OTHER_GRAPHS
+                if (t := results.get(f"epoch[{name}]", {}).get("timings"))
+            ],
+        ),
         "Where an epoch goes": anatomy(results),
         "A step of three ResNet-32s": table(
             ("", "Launches", "Host reads"),

@@ -11,24 +11,11 @@ from ktg_fast.bench.api import profiled
 from ktg_fast.bench.contests import baseline, our_epoch
 from ktg_fast.bench.stock import Workload
 from ktg_fast.bench.timing import finished, in_own_process, race
-from ktg_fast.engine.cpu import CpuExecutor, ThreadStream
+from ktg_fast.engine.cpu import CpuExecutor
 from ktg_fast.engine.cuda import CudaExecutor
-from ktg_fast.hardware import core_count
 
 from .cases import EPOCHS, preparing
 from .test_growth import resident_megabytes, warm_epoch
-
-
-class OneStream(CpuExecutor):
-    """Nodes one after another, each with every core."""
-
-    def __init__(self):
-        super().__init__()
-        self.only = ThreadStream(core_count())
-        self.only.close = lambda: None
-
-    def stream(self, for_lane=False):
-        return self.only
 
 
 def test_without(contest, device):
@@ -42,7 +29,7 @@ def test_without(contest, device):
         }
         changes |= {f"no {part}": {"executor": CudaExecutor(device, **switch)} for part, switch in switches.items()}
     else:
-        changes["no streams"] = {"executor": OneStream()}
+        changes["no streams"] = {"executor": CpuExecutor(None)}
     torch.backends.cudnn.benchmark = True
     contest({name: warm_epoch(device, scale=2 / 3, **change) for name, change in changes.items()}, rounds=3)
 

@@ -9,7 +9,7 @@ from ktg_fast.bench.contests import epoch_contenders, loss_contenders, random_im
 from ktg_fast.bench.search_contest import SearchContest
 from ktg_fast.bench.timing import summary
 
-from .cases import EPOCHS, dense, preparing
+from .cases import EPOCHS, OTHER_GRAPHS, dense, preparing
 
 LOSSES = {
     "3-nodes": dense(["m"] * 3),
@@ -25,7 +25,7 @@ def test_loss(contest, device, case):
         contest(contenders, rounds=15, repeats=repeats)
 
 
-@pytest.mark.parametrize("case", EPOCHS)
+@pytest.mark.parametrize("case", EPOCHS | OTHER_GRAPHS)
 def test_epoch(contest, device, case):
     """Set COMPILED=1 to add torch.compile's models on a CPU, where building them takes minutes."""
     graph, prepare = preparing(case, device)

@@ -48,7 +48,8 @@ def graph_loss_kernel(
 def tile(nodes: int) -> dict[str, int]:
     """Up to eight nodes share one compiled kernel. A tile is 1,024 values, which fits the registers."""
     rows = max(8, triton.next_power_of_2(nodes))
-    return {"ROWS": rows, "BLOCK": 1024 // rows, "num_warps": 8}
+    # Left to itself, the assembler of Triton 3.6 stops at 128 registers and spills.
+    return {"ROWS": rows, "BLOCK": 1024 // rows, "num_warps": 8, "maxnreg": 255}
 
 
 def _outputs(

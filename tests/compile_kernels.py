@@ -44,7 +44,7 @@ def variants():
 
 def usage(kernel, pointers, constants, capability):
     constants = dict(constants)
-    options = {"num_warps": constants.pop("num_warps", 4)}
+    options = {name: constants.pop(name) for name in ("num_warps", "maxnreg") if name in constants}
     signature = {
         name: "constexpr"
         if name in constants

@@ -9,7 +9,7 @@ import pytest
 import torch
 from torch import nn
 
-from ktg_fast import Engine, InputError, Settings, build_model, register_edge_loss
+from ktg_fast import Engine, InputError, Settings, build_model, preset, register_edge_loss
 from ktg_fast.bench.eager import Eager, eager_losses
 from ktg_fast.bench.stock import Workload
 from ktg_fast.engine.cpu import CpuExecutor
@@ -56,7 +56,7 @@ def prepared(executor, graph=GRAPH, **options):
 
 def trained(setup, folder, graph=GRAPH, seed=0, rungs=None):
     teachers = {n: setup.models.fresh(setup.models.of(n, graph.nodes[n]), 7) for n in graph.frozen}
-    watching = setup.executor if isinstance(setup.executor, Replaying) else contextlib.nullcontext()
+    watching = setup.pool.executor if isinstance(setup.pool.executor, Replaying) else contextlib.nullcontext()
     with setup.running(keep_slots=True), watching:
         return drive_one(lambda: fit(setup, Run("run", graph, seed, folder, teachers, rungs)), setup.stop)
 
@@ -98,6 +98,7 @@ def cuda(**options):
 EXECUTORS = [
     pytest.param(Replaying, id="replaying"),
     pytest.param(CpuExecutor, id="threads"),
+    pytest.param(lambda: CpuExecutor(None), id="in turn"),
     pytest.param(cuda, id="cuda", marks=pytest.mark.gpu),
 ]
 
@@ -107,6 +108,36 @@ def test_30_steps_match_a_plain_loop(executor, tmp_path):
     setup = prepared(executor())
     assert setup.train.steps * setup.settings.epochs == 30
     assert distance_from_plain(setup, tmp_path) < 1e-3
+
+
+@pytest.mark.parametrize(
+    ("cores", "models", "threads"),
+    [
+        (2, ["resnet8"], None),
+        (2, ["resnet8"] * 2, 1),
+        (2, ["resnet8"] * 3, 1),
+        (2, ["resnet8", "resnet32"], None),
+        (4, ["resnet8"] * 3, None),
+        (16, ["resnet8"] * 3, 5),
+    ],
+)
+def test_on_a_cpu_nodes_take_turns_where_sharing_would_idle_cores(cores, models, threads, monkeypatch):
+    monkeypatch.setattr("ktg_fast.engine.pool.core_count", lambda: cores)
+    graph, settings = preset("independent", models), Settings.from_dict({"device": "cpu"})
+    assert Setup("digits", settings, graph.nodes.items(), alone=graph).pool.executor.threads_per_node == threads
+    assert Setup("digits", settings, graph.nodes.items()).pool.executor.threads_per_node == 1
+
+
+def test_the_callers_autocast_does_not_reach_the_engine():
+    graph, losses = graph_of({"a": "m", "b": "m"}, "label a", "label b", "a b"), []
+    for enabled in (False, True):
+        torch.manual_seed(0)
+        modules, batch = [nn.Linear(5, 7), nn.Linear(5, 7)], torch.randn(6, 5)
+        with Engine(graph, modules, batch, precision="fp32", executor=CpuExecutor(None)) as engine:
+            with torch.autocast("cpu", enabled=enabled):
+                engine.step(batch, torch.arange(6))
+            losses.append(engine.losses())
+    assert torch.equal(*losses)
 
 
 def test_the_fused_kernel_drives_the_same_steps(kernel_device, tmp_path):
@@ -191,7 +222,7 @@ def test_repeated_blocks_are_compiled_but_not_the_tapped_one(tmp_path):
     )
     setup = prepared(Replaying(), graph, epochs=1, batch_size=40)
     trained(setup, tmp_path, graph)
-    assert [type(block).__name__ for block in setup.executor.compiled] == ["BasicBlock"] * 5
+    assert [type(block).__name__ for block in setup.pool.executor.compiled] == ["BasicBlock"] * 5
 
 
 def test_a_model_that_cannot_be_compiled_still_trains(tmp_path, caplog):
@@ -302,7 +333,7 @@ def test_an_error_on_a_stream_reaches_the_caller():
             raise ArithmeticError("seven")
         return x
 
-    engine = Engine(graph_of("a", "label a"), [Awkward(fragile)], torch.ones(2, 5), device="cpu")
+    engine = Engine(graph_of("a", "label a"), [Awkward(fragile)], torch.ones(2, 5), executor=CpuExecutor())
     engine.step(torch.full((2, 5), 7.0), torch.zeros(2, dtype=torch.long))
     with pytest.raises(ArithmeticError, match="seven"):
         engine.close()

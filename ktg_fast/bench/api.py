@@ -46,7 +46,7 @@ def bench(
 
     def prepare() -> Setup:
         source = random_images(images, max(2, images // 5), chosen.image_size or 32) if data is None else data
-        return Setup(source, chosen, all_nodes(graph), allow_code=allow_code, nodes_at_once=len(graph.trained))
+        return Setup(source, chosen, all_nodes(graph), allow_code=allow_code, alone=graph)
 
     with epoch_contenders(prepare, graph) as contenders:
         timings = {"epoch with evaluation": race(contenders, rounds)}

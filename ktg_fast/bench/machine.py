@@ -19,7 +19,7 @@ def _processor() -> str:
 
 def describe(device: torch.device) -> dict[str, str]:
     on_cuda = device.type == "cuda"
-    path = "a CUDA stream for each node, replayed from CUDA graphs" if on_cuda else "a worker thread for each node"
+    path = "a CUDA stream for each node, replayed from CUDA graphs" if on_cuda else "nodes on threads, or in turn"
     return {
         "device": torch.cuda.get_device_name(device) if on_cuda else f"{_processor()}, {core_count()} cores",
         "precision": "bf16 autocast" if has_native_bf16(device) else "fp32 (no native bf16)",

@@ -42,7 +42,7 @@ class Workload:
             networks[name].module.load_state_dict(start)
         options = {name: setup.optimization(name, node) for name, node in graph.nodes.items()}
         shared = setup.train, setup.held_out, setup.shape[1:], setup.settings.label_smoothing
-        return cls(graph, networks, traits, options, *shared, setup.device, setup.pool.batches.precision)
+        return cls(graph, networks, traits, options, *shared, setup.device, setup.batches.precision)
 
 
 class StockNode:

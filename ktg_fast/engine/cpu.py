@@ -1,4 +1,4 @@
-"""The CPU's form of streams: a worker thread for each. PyTorch's operators release the GIL."""
+"""The CPU's form of streams: a worker thread for each, or the caller's own. PyTorch's operators release the GIL."""
 
 import threading
 from collections.abc import Callable, Sequence
@@ -56,20 +56,45 @@ class ThreadStream:
         self._worker.shutdown()
 
 
+class CallerStream:
+    """Runs work at once. In another thread it would need a second OpenMP team, and then neither team spins."""
+
+    def run(self, name: str, work: Callable[..., None], *args: Any) -> None:
+        with marked(name), torch.autocast("cpu", enabled=False):  # the caller's autocast must not reach the loss
+            work(*args)
+
+    def record(self) -> Future[None]:
+        done: Future[None] = Future()
+        done.set_result(None)
+        return done
+
+    def wait(self, event: Event) -> None:
+        event.result()
+
+    def follow_caller(self) -> None:
+        """It is the caller."""
+
+    def close(self) -> None:
+        """It holds nothing."""
+
+
 class CpuExecutor:
     captures, loss_backend = False, "auto"
 
-    def __init__(self, threads_per_node: int = 1) -> None:
-        self.device, self._threads = torch.device("cpu"), threads_per_node
+    def __init__(self, threads_per_node: int | None = 1) -> None:
+        """With None, nodes take turns, each with every core."""
+        self.device, self.threads_per_node = torch.device("cpu"), threads_per_node
 
     def stream(self, for_lane: bool = False) -> Stream:
-        return ThreadStream(1 if for_lane else self._threads)
+        if self.threads_per_node is None:
+            return CallerStream()
+        return ThreadStream(1 if for_lane else self.threads_per_node)
 
     def randomness(self) -> Seeded:
         return seeded  # one global generator, so forward passes that draw from it take turns
 
     def compile(self, blocks: Sequence[nn.Module]) -> None:
-        """Compiled blocks are no faster than oneDNN's eager kernels here, and take a minute to build."""
+        """Compiled blocks are slower than PyTorch's own kernels here."""
 
     def capture(self, stream: Stream, passes: Sequence[Work], seeded: Seeded) -> list[Work]:
         return list(passes)

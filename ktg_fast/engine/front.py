@@ -46,8 +46,8 @@ class Engine:
         modules = _by_name(graph, modules)
         if precision not in ("auto", "bf16", "fp32"):
             raise InputError(unknown("precision", precision, ["auto", "bf16", "fp32"]))
-        executor = executor or executor_for(pick_device(device), len(graph.trained) or 1)
-        self.graph, self.device, self._seed, self._steps = graph, executor.device, seed, 0
+        self.device = executor.device if executor else pick_device(device)
+        self.graph, self._seed, self._steps = graph, seed, 0
         common = Optimization.from_dict(optimization)
         self._options = {name: common.overridden_by(node.training) for name, node in graph.nodes.items()}
         size, chosen = len(example), pick_precision(precision, self.device)
@@ -65,6 +65,7 @@ class Engine:
             raise InputError(f"the nodes' class counts differ: {counts}")
         self._classes = counts[graph.names[0]]
         specs = slot_specs(graph, models, self._options)
+        executor = executor or executor_for(self.device, specs)
         slots = [
             Slot(spec, networks[n], self._batches, executor, True) for n, spec in zip(graph.names, specs, strict=True)
         ]

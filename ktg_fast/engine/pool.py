@@ -2,7 +2,7 @@
 
 import logging
 from collections import Counter, defaultdict
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 
 import torch
 
@@ -18,16 +18,23 @@ from .slot import Batches, Slot, SlotSpec
 from .updater import baked_in
 
 log = logging.getLogger(__name__)
+_BUSY_ENOUGH = 0.9  # about the share of two cores that one node's own threads put to use
 
 
-def executor_for(device: torch.device, nodes_at_once: int | None = None) -> Executor:
-    """On a CPU, the cores are shared among `nodes_at_once`. By default each node gets one thread.
+def executor_for(device: torch.device, alone: Sequence[SlotSpec] = ()) -> Executor:
+    """On a CPU, the nodes of a graph that runs `alone` share the cores, or take turns if sharing would leave some idle.
 
-    The thread count decides the order of sums, so a job that runs many graphs must not let it vary.
+    The thread count decides the order of sums, so in a job that runs many graphs every node gets one thread.
     """
     if device.type == "cuda":
         return CudaExecutor(device)
-    return CpuExecutor(max(1, core_count() // nodes_at_once) if nodes_at_once else 1)
+    if not alone:
+        return CpuExecutor()
+    costs = [max(1, spec.traits.values) * (3 if spec.optimization else 1) for spec in alone]
+    threads = max(1, core_count() // len(costs))
+    busy = sum(costs) / (len(costs) * max(costs)) * min(1, threads * len(costs) / core_count())
+    side_by_side = len(costs) > 1 and busy >= _BUSY_ENOUGH and not alone[0].through_autograd
+    return CpuExecutor(threads if side_by_side else None)
 
 
 def map_size(name: str, traits: Traits) -> tuple[int, int]:

@@ -248,7 +248,9 @@ class Graph(DocumentModel):
     def _check_frozen(self) -> None:
         frozen = set(self.frozen)
         if self.target in frozen:
-            raise ValueError(f'the target "{self.target}" is frozen: no live edge leads to it; add one, or set `target`')
+            raise ValueError(
+                f'the target "{self.target}" is frozen: no live edge leads to it; add one, or set `target`'
+            )
         taught = any(edge.destination == ENSEMBLE for edge in self.live_edges)
         combines_stages = all(self.nodes[member].stage for member in self.members)
         if frozen.issuperset(self.members) and (taught or (self.target == ENSEMBLE and not combines_stages)):

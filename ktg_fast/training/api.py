@@ -53,7 +53,7 @@ def train(
         nodes,
         models=models,
         allow_code=allow_code,
-        nodes_at_once=len(chosen.trained) or 1,
+        alone=chosen,
         callbacks=callbacks,
     )
     check_graph(setup, chosen, graph)

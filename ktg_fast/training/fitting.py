@@ -67,7 +67,7 @@ def open_lane(setup: Setup, graph: Graph) -> Iterator[Lane]:
         for model, spec in zip(*setup.specs(graph), strict=True):
             slots.append(setup.pool.take(spec, model.build))
         smoothing = {name: setup.optimization(name, node).label_smoothing for name, node in graph.nodes.items()}
-        lane = Lane(graph, slots, setup.executor, smoothing | {ENSEMBLE: setup.settings.label_smoothing})
+        lane = Lane(graph, slots, setup.pool.executor, smoothing | {ENSEMBLE: setup.settings.label_smoothing})
         yield lane
     finally:
         if lane is not None:

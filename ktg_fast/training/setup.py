@@ -7,6 +7,7 @@ import threading
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
 from contextlib import contextmanager
+from functools import cached_property
 from pathlib import Path
 from typing import Any, TypeVar
 
@@ -34,7 +35,10 @@ _FINE_TUNING = 0.1
 
 
 class Setup:
-    """With `validation`, that share of the training data is held out and the test split is never read."""
+    """With `validation`, that share of the training data is held out and the test split is never read.
+
+    `alone` is the job's graph, if it runs only one at a time.
+    """
 
     def __init__(
         self,
@@ -45,13 +49,13 @@ class Setup:
         models: OwnModels | None = None,
         allow_code: bool = False,
         validation: float | None = None,
-        nodes_at_once: int | None = None,
+        alone: Graph | None = None,
         teachers: Path | None = None,
         callbacks: Sequence[Callback] = (),
         executor: Executor | None = None,
     ) -> None:
-        self.executor = executor or executor_for(pick_device(settings.device), nodes_at_once)
-        self.device = self.executor.device
+        self._executor, self._alone = executor, alone
+        self.device = executor.device if executor else pick_device(settings.device)
         blueprints = Blueprints(models, allow_code)
         used = [blueprints.of(name, node) for name, node in nodes]
         self.data = open_data(data)
@@ -84,10 +88,16 @@ class Setup:
         normalize = train.statistics() if settings.normalize else None
         self.models = NodeModels(blueprints, self.data.classes, self.shape, normalize, self.device)
         precision = pick_precision(settings.precision, self.device)
-        self.pool = SlotPool(self.executor, Batches(self.shape, settings.batch_size, evaluation_size, precision))
+        self.batches = Batches(self.shape, settings.batch_size, evaluation_size, precision)
         self.teachers = teachers or cache_folder() / "teachers"
         self.callbacks, self.stop = list(callbacks), threading.Event()
         self._helper = ThreadPoolExecutor(1, "ktg-helper")
+
+    @cached_property
+    def pool(self) -> SlotPool:
+        """Made at first use, so that a fault in the graph's models comes from `check`."""
+        alone = self.specs(self._alone)[1] if self._alone else ()
+        return SlotPool(self._executor or executor_for(self.device, alone), self.batches)
 
     def emit(self, event: object) -> None:
         for callback in self.callbacks:
@@ -170,7 +180,7 @@ class Setup:
         return Limit(most, most, self._free_slots)
 
     def _slot_bytes(self, model: NodeModel) -> int:
-        batches = self.pool.batches
+        batches = self.batches
         activations = (
             model.traits.values * batches.precision.itemsize * (batches.size * 2 + batches.evaluation_size // 4)
         )

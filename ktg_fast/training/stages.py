@@ -122,7 +122,7 @@ def _teacher(setup: Setup, name: str, node: Node, seed: int) -> Task[State]:
     model = setup.models.of(name, node)
     alone = node.model_copy(update={"layer": None, "batch_stats": False})
     job = setup.identity()
-    made_from = job["settings"] | {"seed": seed, "precision": setup.pool.batches.precision}
+    made_from = job["settings"] | {"seed": seed, "precision": setup.batches.precision}
     key = digest(
         __version__, job["data"]["train"], made_from, setup.node_identity(name, alone), model.traits.fingerprint
     )
