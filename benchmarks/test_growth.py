@@ -4,6 +4,7 @@ import gc
 import itertools
 import os
 import time
+from functools import partial
 from pathlib import Path
 
 import pytest
@@ -12,7 +13,7 @@ from torch import nn
 import ktg_fast
 from ktg_fast.bench.contests import loss_contenders, our_epoch, random_images
 from ktg_fast.bench.search_contest import SearchContest
-from ktg_fast.bench.timing import finished, seconds
+from ktg_fast.bench.timing import finished, in_own_process, seconds
 
 from .cases import dense, preparing
 
@@ -52,7 +53,7 @@ def resident_megabytes():
     return int(Path("/proc/self/statm").read_text().split()[1]) * os.sysconf("SC_PAGE_SIZE") >> 20
 
 
-def test_6000_trials(benchmark, keep, tmp_path):
+def many_trials(tmp_path):
     """With a trivial model, so that all of a trial's time is the search's own."""
     marks = []
 
@@ -72,14 +73,20 @@ def test_6000_trials(benchmark, keep, tmp_path):
         "reruns": 0,
     }
     data = random_images(64, 2, side=4, classes=4)
-    benchmark.pedantic(lambda: ktg_fast.search(data, tmp_path, trials=6000, callbacks=[mark], **options))
+    ktg_fast.search(data, tmp_path, trials=6000, callbacks=[mark], **options)
     early, _, late = ((b[0] - a[0]) / 500 for a, b in itertools.pairwise(marks))
-    keep(
-        trial_early=early,
-        trial_late=late,
-        megabytes_early=marks[1][1],
-        megabytes_late=marks[3][1],
-        reopen_and_run_one_more=seconds(lambda: ktg_fast.search(data, tmp_path, trials=6001, **options)),
-        status=seconds(lambda: ktg_fast.status(tmp_path)),
-        report=seconds(lambda: ktg_fast.report(tmp_path)),
-    )
+    return {
+        "trial_early": early,
+        "trial_late": late,
+        "megabytes_early": marks[1][1],
+        "megabytes_late": marks[3][1],
+        "reopen_and_run_one_more": seconds(lambda: ktg_fast.search(data, tmp_path, trials=6001, **options)),
+        "status": seconds(lambda: ktg_fast.status(tmp_path)),
+        "report": seconds(lambda: ktg_fast.report(tmp_path)),
+    }
+
+
+def test_6000_trials(benchmark, keep, tmp_path):
+    """In a fresh process, where memory that other benchmarks have freed cannot hide a leak."""
+    with in_own_process(lambda: partial(many_trials, tmp_path)) as run:
+        keep(**benchmark.pedantic(run))
