@@ -34,7 +34,8 @@ def keep(request, device):
         print(json.dumps({request.node.name: figures}), flush=True)
         if folder := request.config.getoption("--results"):
             machine = describe(device)
-            path = folder / (re.sub(r"\W+", "-", machine["device"].lower()) + ".json")
+            kind = f"{machine['device']} {machine['precision'].split()[0]}"
+            path = folder / (re.sub(r"\W+", "-", kind.lower()) + ".json")
             results = json.loads(path.read_text())["results"] if path.exists() else {}
             results[request.node.name.removeprefix("test_")] = figures
             lines = ",\n".join(

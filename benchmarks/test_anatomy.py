@@ -1,7 +1,6 @@
 """Where an epoch's time and memory go, and what each part of the design adds."""
 
 import collections
-import resource
 
 import pytest
 import torch
@@ -10,7 +9,7 @@ from torch.utils.flop_counter import FlopCounterMode
 from ktg_fast.bench.api import profiled
 from ktg_fast.bench.contests import baseline, our_epoch
 from ktg_fast.bench.stock import Workload
-from ktg_fast.bench.timing import finished, in_own_process, race
+from ktg_fast.bench.timing import finished, in_own_process, seconds
 from ktg_fast.engine.cpu import CpuExecutor
 from ktg_fast.engine.cuda import CudaExecutor
 
@@ -92,8 +91,7 @@ def test_floor(keep, device, case):
         "product": lambda: square @ square,
         "epoch": our_epoch(setup, graph),
     }
-    race(probes, 1)
-    times = {name: timing["median"] for name, timing in race(probes, 2).items()}
+    times = {name: min(seconds(probe) for _ in range(2 if name == "epoch" else 10)) for name, probe in probes.items()}
     images = len(setup.train.split) + len(setup.held_out.split) / 3  # an evaluated image costs about a third
     keep(
         epoch=times["epoch"],
@@ -133,11 +131,7 @@ def test_memory(keep, device, case):
         _, epoch = contender(kind, case, device, 0.4 if device.type == "cpu" else 0.05)
         before = resident_megabytes() if device.type == "cpu" else torch.cuda.memory_reserved() >> 20
         finished(epoch)
-        peak = (
-            resource.getrusage(resource.RUSAGE_SELF).ru_maxrss >> 10
-            if device.type == "cpu"
-            else torch.cuda.max_memory_reserved() >> 20
-        )
+        peak = resident_megabytes("VmHWM") if device.type == "cpu" else torch.cuda.max_memory_reserved() >> 20
         return lambda: peak - before
 
     megabytes = {}

@@ -2,7 +2,7 @@
 
 import gc
 import itertools
-import os
+import re
 import time
 from functools import partial
 from pathlib import Path
@@ -49,8 +49,9 @@ def test_trials_at_once(contest, device):
     contest({f"{count} at once": lambda count=count: race.ours(parallel=count) for count in counts}, rounds=1)
 
 
-def resident_megabytes():
-    return int(Path("/proc/self/statm").read_text().split()[1]) * os.sysconf("SC_PAGE_SIZE") >> 20
+def resident_megabytes(field="VmRSS"):
+    """`VmHWM` is the peak. Unlike getrusage's, it does not start from the parent process's."""
+    return int(re.search(rf"{field}:\s*(\d+)", Path("/proc/self/status").read_text())[1]) >> 10
 
 
 def many_trials(tmp_path):

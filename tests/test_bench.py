@@ -7,9 +7,10 @@ import pytest
 import torch
 from hypothesis import given, settings
 
-from ktg_fast import preset
+from ktg_fast import Settings, preset
 from ktg_fast.bench import contests
 from ktg_fast.bench.timing import in_own_process, summary
+from ktg_fast.training.setup import Setup
 
 from .generated import graphs
 from .parts import TINY, cli
@@ -42,6 +43,18 @@ def test_bench_times_a_users_graph_and_names_the_ranges_in_its_trace(tmp_path, d
     assert record["machine"]["torch"] == torch.__version__ and "1.00x" in output
     names = {event.get("name") for event in json.loads((tmp_path / "trace.json").read_text())["traceEvents"]}
     assert {"batch", "forward student", "forward teacher", "loss", "backward student", "evaluate student"} <= names
+
+
+def test_a_compiled_baseline_is_checked_and_runs_in_a_process_of_its_own(monkeypatch):
+    monkeypatch.setenv("TORCH_COMPILE_DISABLE", "1")  # compiling takes minutes
+    graph = preset("mutual", models=["resnet8"])
+    chosen = Settings.from_dict({"epochs": 1, "batch_size": 8, "device": "cpu"})
+
+    def prepare():
+        return Setup(contests.random_images(16, 4, side=8, classes=4), chosen, graph.nodes.items())
+
+    with contests.epoch_contenders(prepare, graph, compiled=True) as contenders:
+        assert len(contenders["tuned, compiled"]()) == len(contenders["tuned"]()) == 2
 
 
 def test_a_contender_can_live_in_its_own_process():

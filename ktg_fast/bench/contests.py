@@ -4,6 +4,7 @@ import tempfile
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import ExitStack, contextmanager
 from dataclasses import replace
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -109,7 +110,7 @@ def loss_contenders(
 
     with ExitStack() as processes:
         yield {
-            kind: processes.enter_context(in_own_process(lambda kind=kind: checked(kind)))  # type: ignore[misc]
+            kind: processes.enter_context(in_own_process(partial(checked, kind)))
             if kind == "tuned, compiled" and device.type == "cuda"
             else checked(kind)
             for kind in kinds
@@ -177,6 +178,13 @@ def baseline(kind: str, work: Workload) -> Eager | Tuned:
     )
 
 
+def _checked_epoch(expected: list[float], tolerance: float, kind: str, work: Workload) -> Contender:
+    torch.backends.cudnn.benchmark = True
+    contender = baseline(kind, work)
+    require_close(f"the step of {kind}", two_totals(contender.step, work), expected, tolerance)
+    return contender.epoch
+
+
 @contextmanager
 def epoch_contenders(
     prepare: Callable[[], Setup], graph: Graph, compiled: bool = False
@@ -191,11 +199,7 @@ def epoch_contenders(
         expected = two_totals(Eager(work).step, work)
         require_close("the engine's step", engine_totals(setup, work), expected, tolerance)
 
-        def checked(kind: str, work: Workload) -> Contender:
-            torch.backends.cudnn.benchmark = True
-            contender = baseline(kind, work)
-            require_close(f"the step of {kind}", two_totals(contender.step, work), expected, tolerance)
-            return contender.epoch
+        checked = partial(_checked_epoch, expected, tolerance)
 
         def remote() -> Contender:
             return checked("tuned, compiled", Workload.of(prepare(), graph))
