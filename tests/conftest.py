@@ -1,5 +1,7 @@
 import os
 import shutil
+from contextlib import ExitStack
+from unittest.mock import patch
 
 import pytest
 import torch
@@ -24,6 +26,17 @@ def pytest_collection_modifyitems(items):
 @pytest.fixture(autouse=True, scope="session")
 def own_cache(tmp_path_factory):
     os.environ["KTG_FAST_CACHE"] = str(tmp_path_factory.mktemp("cache"))
+
+
+@pytest.fixture(autouse=True)
+def own_registries():
+    """What one test registers must not be sent to the next one's workers."""
+    from ktg_fast.searching.scale_out import REGISTRIES
+
+    with ExitStack() as stack:
+        for registry in REGISTRIES:
+            stack.enter_context(patch.dict(registry))
+        yield
 
 
 @pytest.fixture

@@ -8,15 +8,17 @@ from pathlib import Path
 
 import numpy as np
 import torch
+from PIL import Image
 from safetensors.torch import load_file
 from torch import nn
 from typer.testing import CliRunner
 
-from ktg_fast import Data, Graph, Outputs
+from ktg_fast import Data, Graph, Outputs, open_data
 from ktg_fast.cli import app
 
 ROOT = Path(__file__).parents[1]
 TINY, DROPPING, LINEAR = "tests.parts:tiny", "tests.parts:dropping", "tests.parts:linear"
+COLOURS = {"red": (200, 30, 30), "green": (30, 200, 30)}
 
 
 def tiny(num_classes, in_channels=3, dropout=0.0, stride=1):
@@ -123,3 +125,18 @@ def start_cli(*parts, **options):
     return subprocess.Popen(
         command, env=environment, stdout=subprocess.PIPE, stderr=subprocess.STDOUT, text=True, **options
     )
+
+
+def picture(path, colour="red", size=(20, 16)):
+    path.parent.mkdir(parents=True, exist_ok=True)
+    Image.new("RGB", size, COLOURS[colour]).save(path)
+    return path
+
+
+def class_folders(root, count=6, size=(20, 16)):
+    return [picture(root / colour / f"{k}.jpg", colour, size) for colour in COLOURS for k in range(count)]
+
+
+def splits(source, size=None):
+    data = open_data(source)
+    return data.train_and_test(size or data.size)

@@ -11,8 +11,7 @@ import pytest
 
 import ktg_fast
 
-from .parts import ROOT, cli
-from .test_data import class_folders
+from .parts import ROOT, class_folders, cli
 
 PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
 BLOCK = re.compile(r"^```(\w+)(?: (\S+))?\n(.*?)^```", re.MULTILINE | re.DOTALL)

@@ -15,9 +15,8 @@ from ktg_fast import Epoch, InputError, Interrupted, Step, StorageError, preset,
 from ktg_fast.training import checkpoint
 from ktg_fast.training.records import read_metrics
 
-from .parts import DROPPING, TINY, colours, colours_file, same_weights, start_cli, weights_of
+from .parts import DROPPING, TINY, class_folders, colours, colours_file, same_weights, start_cli, weights_of
 from .processes import exit_code, start, wait_until
-from .test_data import class_folders
 
 OPTIONS = {
     "epochs": 3,

@@ -213,7 +213,8 @@ def test_a_graph_file_runs_code_only_if_allowed(tmp_path, monkeypatch):
 class Viewing(nn.Module):
     def __init__(self, num_classes, in_channels):
         super().__init__()
-        self.conv, self.fc = nn.Conv2d(in_channels, 4, 3), nn.Linear(4 * 36, num_classes)
+        self.conv = nn.Sequential(nn.Conv2d(in_channels, 4, 3), nn.BatchNorm2d(4))
+        self.fc = nn.Linear(4 * 36, num_classes)
 
     def forward(self, x):
         x = self.conv(x).relu()

@@ -18,8 +18,7 @@ from safetensors.torch import load_file
 import ktg_fast
 from ktg_fast import Classifier, Epoch, InputError, SearchProgress, TrainResult, build_model, preset, train
 
-from .parts import TINY, cli, colours, graph_of, relative_error
-from .test_data import COLOURS, class_folders, picture
+from .parts import COLOURS, TINY, class_folders, cli, colours, graph_of, picture, relative_error
 from .test_search import SMALL, hard
 
 NODE, OTHER, CLASS = "<img src=x onerror=alert(1)>", '_"$x^$"[bold]&生徒', "<b>=1+1[red]"

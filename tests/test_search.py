@@ -120,7 +120,7 @@ def test_a_trial_is_the_same_alone_and_among_others(tmp_path, device):
 
 def test_trials_at_once_do_not_race_and_capture_once_for_each_slot(tmp_path, monkeypatch):
     executor = Replaying()
-    monkeypatch.setattr("ktg_fast.training.setup.pool.executor_for", lambda *_: executor)
+    monkeypatch.setattr("ktg_fast.training.setup.executor_for", lambda *_: executor)
     space = {"nodes": {"a": {"model": DROPPING}, "b": {"model": DROPPING}}, "gates": ["through", "linear"]}
     with executor:
         result = search(
@@ -195,7 +195,7 @@ def test_running_out_of_memory_lowers_the_number_at_once(tmp_path, monkeypatch, 
                 stream.close = lambda close=stream.close: (alive.discard(stream), close())
             return stream
 
-    monkeypatch.setattr("ktg_fast.training.setup.pool.executor_for", lambda *_: Cramped())
+    monkeypatch.setattr("ktg_fast.training.setup.executor_for", lambda *_: Cramped())
     room = 4
     result = search(hard(), tmp_path / "cramped", trials=10, parallel=5, **SMALL)
     assert len(result.trials) == 10 and {trial["state"] for trial in result.trials} <= {"COMPLETE", "PRUNED"}

@@ -29,7 +29,7 @@ from .storage import Storage
 from .worker import Worker
 
 log = logging.getLogger(__name__)
-_REGISTRIES: tuple[dict[str, Any], ...] = (GATES, MODELS, DATA_SETS, EDGE_LOSSES, PENALTIES)
+REGISTRIES: tuple[dict[str, Any], ...] = (GATES, MODELS, DATA_SETS, EDGE_LOSSES, PENALTIES)
 _CHILD = "from ktg_fast.searching.scale_out import child_main; child_main()"
 
 
@@ -37,11 +37,11 @@ class Assignment:
     """A plan for another process. It is opaque, so that Dask's logs never show the storage's password."""
 
     def __init__(self, plan: Plan, folder: Path, storage: Storage) -> None:
-        self._registered = cloudpickle.dumps(_REGISTRIES)
+        self._registered = cloudpickle.dumps(REGISTRIES)
         self._job = cloudpickle.dumps((plan, folder.resolve(), storage))
 
     def carry_out(self, wait_for_stop: Callable[[], object]) -> None:
-        for registry, entries in zip(_REGISTRIES, cloudpickle.loads(self._registered), strict=True):
+        for registry, entries in zip(REGISTRIES, cloudpickle.loads(self._registered), strict=True):
             registry.update(entries | registry)
         worker = Worker(*cloudpickle.loads(self._job))
 

@@ -6,7 +6,7 @@ from collections.abc import Sequence
 from pathlib import Path
 
 from ..errors import DivergedError, Interrupted
-from ..jobs import enter, lock_in, read_job
+from ..jobs import enter, lock_in, read_job, record_job
 from ..seeding import derive_seed
 from ..training.checkpoint import Checkpoint
 from ..training.events import Callback, Epoch
@@ -105,12 +105,7 @@ class Worker:
     def _keep(self, claim: Claim, seed: int, fitted: Fitted) -> None:
         """A leader's folder is a finished run, which `evaluate`, `predict` and `export` take."""
         graph = claim.graph
-        enter(
-            claim.folder,
-            "train",
-            {"trial": claim.trial.number},
-            self.setup.about | {"graph": graph.in_full()},
-        )
+        record_job(claim.folder, "train", {"trial": claim.trial.number}, self.setup.about | {"graph": graph.in_full()})
         graph.save(claim.folder / "graph.yaml")
         write_result(self.setup, graph, seed, fitted, claim.folder)
         Checkpoint(claim.folder).remove()
