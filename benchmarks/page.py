@@ -12,15 +12,15 @@ from .cases import OTHER_GRAPHS
 
 ROOT = Path(__file__).parents[1]
 PAGE = ROOT / "docs/performance.md"
-# A benchmark, its name on the page, and its goal against eager on a GPU and on a CPU.
+# A benchmark, its name on the page, and its goal against eager on a GPU, a CPU with native bf16, and one without.
 GOALS = {
-    "loss[3-nodes]": ("Loss and gradient, 3 nodes × 64 × 100", 20, 3),
-    "loss[7-nodes]": ("The same, 7 nodes", 100, 8),
-    "loss[5-nodes-windows]": ("The same, 5 nodes, windows on 14×14 maps", 500, 50),
-    "epoch[three-resnet32]": ("Epoch: three ResNet-32s", 10, 2.5),
-    "epoch[mixed]": ("Epoch: ResNet-32, WRN-28-2, frozen ResNet-110", 10, 2.5),
-    "epoch[three-abn18]": ("Epoch: three ABN ResNet-18s, 224 pixels", 10, 2.5),
-    "search": ("Search in the 3-node ACCV space", 20, 3),
+    "loss[3-nodes]": ("Loss and gradient, 3 nodes × 64 × 100", 20, 3, None),
+    "loss[7-nodes]": ("The same, 7 nodes", 100, 8, None),
+    "loss[5-nodes-windows]": ("The same, 5 nodes, windows on 14×14 maps", 500, 50, None),
+    "epoch[three-resnet32]": ("Epoch: three ResNet-32s", 10, 2.5, 1.4),
+    "epoch[mixed]": ("Epoch: ResNet-32, WRN-28-2, frozen ResNet-110", 10, 2.5, 1.4),
+    "epoch[three-abn18]": ("Epoch: three ABN ResNet-18s, 224 pixels", 10, 2.5, 1.4),
+    "search": ("Search in the 3-node ACCV space", 20, 3, None),
 }
 CASES = {
     "three-resnet32": "Three ResNet-32s",
@@ -50,10 +50,10 @@ def fastest(timings, prefix):
     return min(row["median"] for name, row in timings.items() if name.startswith(prefix))
 
 
-def goals(results, on_gpu):
+def goals(results, column):
     rows = []
     for key, (name, *wanted) in GOALS.items():
-        goal, timings = f"{wanted[not on_gpu]}x", results.get(key, {}).get("timings", {})
+        goal, timings = f"{wanted[column]}x" if wanted[column] else "none", results.get(key, {}).get("timings", {})
         if not any(kind.startswith("tuned") for kind in timings):
             rows.append((name, *["not measured"] * 2, goal, "not measured"))
             continue
@@ -79,24 +79,16 @@ def variants(results, *keys):
 def anatomy(results):
     rows = []
     for case, name in CASES.items():
-        floor, memory, profile = (results.get(f"{kind}[{case}]") for kind in ("floor", "memory", "profile"))
-        if floor and memory and profile:
+        floor, profile = (results.get(f"{kind}[{case}]") for kind in ("floor", "profile"))
+        if profile:
             shares = ", ".join(
                 f"{op.removeprefix('aten::')[:40]} {share:.0%}" for op, share in list(profile["shares"].items())[:4]
             )
-            ours, eager = memory["megabytes"]["ours"], memory["megabytes"]["eager"]
-            floors = [f"{floor['epoch'] / floor[kind]:.1f}x" for kind in ("arithmetic_floor", "memory_floor")]
-            rows.append((name, *floors, shares, f"{ours} MiB, {ours / eager:.2f}x"))
-    return table(
-        (
-            "Graph",
-            "Over the arithmetic floor",
-            "Over the memory floor",
-            "Operators' time",
-            "Peak memory, against eager",
-        ),
-        rows,
-    )
+            kinds = "arithmetic_floor", "memory_floor"
+            rows.append(
+                (name, *(f"{floor['epoch'] / floor[k]:.1f}x" if floor else "not measured" for k in kinds), shares)
+            )
+    return table(("Graph", "Over the arithmetic floor", "Over the memory floor", "Operators' time"), rows)
 
 
 def details(results):
@@ -111,6 +103,14 @@ def details(results):
             ],
         ),
         "Where an epoch goes": anatomy(results),
+        "Peak memory in training": table(
+            ("Graph", "ktg_fast", "Share of eager's"),
+            [
+                (name, f"{peak['ours']} MiB", f"{peak['ours'] / peak['eager']:.2f}x")
+                for case, name in CASES.items()
+                if (peak := results.get(f"memory[{case}]", {}).get("megabytes"))
+            ],
+        ),
         "A step of three ResNet-32s": table(
             ("", "Launches", "Host reads"),
             [(k, f"{c['launches']:.0f}", f"{c['host reads']:.0f}") for k, c in counts.items()],
@@ -174,14 +174,15 @@ def main():
     for path in sorted((ROOT / "benchmarks/results").glob("*.json")):
         machine, results = (json.loads(path.read_text())[key] for key in ("machine", "results"))
         any_gpu |= (on_gpu := "CUDA" in machine["path"])
+        column = 0 if on_gpu else 1 if machine["precision"].startswith("bf16") else 2
         versions = ", ".join(f"{name} {machine[name]}" for name in ("python", "torch", "triton"))
         picture = plot(results, ROOT / "docs/images" / f"{path.stem}.png")
         sections.append(
-            f"## {machine['device']}\n\n{machine['precision']}; {versions}.\n\n"
-            f"{goals(results, on_gpu)}{picture}{details(results)}"
+            f"## {machine['device']}, {machine['precision']}\n\nWith {versions}.\n\n"
+            f"{goals(results, column)}{picture}{details(results)}"
         )
     if not any_gpu:
-        sections.insert(0, f"## H100\n\nThe goal against tuned is 2x in every row.\n\n{goals({}, on_gpu=True)}")
+        sections.insert(0, f"## H100\n\nThe goal against tuned is 2x in every row.\n\n{goals({}, column=0)}")
     before, rest = PAGE.read_text().split("<!-- figures -->")
     PAGE.write_text(
         before + "<!-- figures -->\n\n" + "\n\n".join(sections) + "\n\n<!-- end -->" + rest.split("<!-- end -->")[1]
