@@ -1,4 +1,4 @@
 nodes:
-  target: {model: resnet20}
-  aux: {model: resnet20}
+  target: {model: resnet8}
+  aux: {model: resnet8}
 temperatures: [1, 4]
