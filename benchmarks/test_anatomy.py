@@ -1,6 +1,7 @@
 """Where an epoch's time and memory go, and what each part of the design adds."""
 
 import collections
+import functools
 
 import pytest
 import torch
@@ -34,9 +35,11 @@ def test_without(contest, device):
 
 
 def contender(kind, case, device, scale):
+    """An epoch that first builds its networks, as the engine's first does."""
     graph, prepare = preparing(case, device, scale)
-    setup = prepare()
-    return setup, our_epoch(setup, graph) if kind == "ours" else baseline(kind, Workload.of(setup, graph)).epoch
+    work = Workload.of(setup := prepare(), graph)
+    build = functools.cache(lambda: baseline(kind, work))
+    return setup, our_epoch(setup, graph) if kind == "ours" else lambda: build().epoch()
 
 
 def test_launches_and_host_reads(keep, device):
@@ -125,7 +128,7 @@ def test_profile(keep, device, case):
 
 @pytest.mark.parametrize("case", EPOCHS)
 def test_memory(keep, device, case):
-    """The peak during a short epoch, above what the process held with its data and models loaded."""
+    """The peak during a short epoch, above what the process held with its data."""
 
     def measuring(kind):
         _, epoch = contender(kind, case, device, 0.4 if device.type == "cpu" else 0.05)
