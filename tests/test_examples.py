@@ -11,7 +11,7 @@ import pytest
 
 import ktg_fast
 
-from .parts import ROOT, class_folders, cli
+from .parts import ROOT, class_folders, cli, colours_file
 
 PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
 BLOCK = re.compile(r"^```(\w+)(?: (\S+))?\n(.*?)^```", re.MULTILINE | re.DOTALL)
@@ -25,8 +25,8 @@ SMALLER = {
 }
 
 
-def run_python(path, folder):
-    done = subprocess.run([sys.executable, path], cwd=folder, capture_output=True, text=True, timeout=600)
+def run_python(folder, *arguments):
+    done = subprocess.run([sys.executable, *arguments], cwd=folder, capture_output=True, text=True, timeout=600)
     assert done.returncode == 0, done.stderr[-3000:]
     return done.stdout
 
@@ -38,14 +38,14 @@ def run_python(path, folder):
 def test_an_example_learns(path, tmp_path):
     if "lightning" in path.stem:
         pytest.importorskip("lightning")
-    word, value = run_python(path, tmp_path).splitlines()[-1].split()
+    word, value = run_python(tmp_path, path).splitlines()[-1].split()
     assert word == "accuracy" and float(value) > 0.85
 
 
 @pytest.mark.slow
 @pytest.mark.parametrize("page", [page for page in PAGES if BLOCK.search(page.read_text())], ids=lambda page: page.stem)
 def test_a_page_runs(page, tmp_path, monkeypatch):
-    """Blocks with a file name are saved, ktg-fast lines are run, and the Python blocks run as one program."""
+    """Blocks with a file name are saved, python and ktg-fast lines are run, and the Python blocks run as one program."""
     monkeypatch.chdir(tmp_path)
     monkeypatch.setattr(sys, "path", list(sys.path))
     class_folders(Path("photos"), 12, (40, 32))
@@ -61,13 +61,16 @@ def test_a_page_runs(page, tmp_path, monkeypatch):
         elif language == "sh":
             for line in text.replace("\\\n", " ").splitlines():
                 words = shlex.split(line, comments=True)
-                if words[:1] == ["ktg-fast"]:
+                if words[:1] == ["python"]:
+                    stand_in = colours_file(tmp_path, train=120, test=24, classes=12)
+                    run_python(tmp_path, *(stand_in if word == "cifar100" else word for word in words[1:]))
+                elif words[:1] == ["ktg-fast"]:
                     command, _, target = shlex.join(words[1:]).partition(" '>' ")
                     output = cli(command, SMALLER.get(words[1], ""))
                     Path(target or os.devnull).write_text(output)
     if program:
         Path("program.py").write_text("\n".join(program))
-        run_python("program.py", tmp_path)
+        run_python(tmp_path, "program.py")
 
 
 @pytest.mark.parametrize("page", PAGES, ids=lambda page: page.stem)
