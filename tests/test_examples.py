@@ -45,7 +45,7 @@ def test_an_example_learns(path, tmp_path):
 @pytest.mark.slow
 @pytest.mark.parametrize("page", [page for page in PAGES if BLOCK.search(page.read_text())], ids=lambda page: page.stem)
 def test_a_page_runs(page, tmp_path, monkeypatch):
-    """Blocks with a file name are saved, python and ktg-fast lines are run, and the Python blocks run as one program."""
+    """Blocks with a file name are saved, commands are run, and the Python blocks run as one program."""
     monkeypatch.chdir(tmp_path)
     monkeypatch.setattr(sys, "path", list(sys.path))
     class_folders(Path("photos"), 12, (40, 32))
