@@ -34,6 +34,7 @@ def work(rank, folder):
     assert torch.equal(*both), "the replicas have drifted apart"
     if rank == 0:
         print(f"accuracy {accuracy(own):.3f}")
+    del nodes  # if DDP outlives the group, torch 2.11 can deadlock as it frees both
     dist.destroy_process_group()
 
 
