@@ -24,9 +24,9 @@ $(VENV)/.tools: pyproject.toml setup.py | $(VENV)/bin/python
 	touch $@ $(VENV)/.runtime
 
 demo: $(RUNTIME)
-	$(PYTHON) -m ktg_fast search --data digits --target resnet8 --models resnet8,resnet14 --trials 80 --epochs 16 \
+	$(PYTHON) -m ktg_fast search --data digits --target resnet8 --models resnet8,resnet14 --trials 48 --epochs 12 \
 		--first-rung 2 --validation 0.25 --out runs/demo
-	$(PYTHON) -m ktg_fast train runs/demo/best.yaml --data digits --epochs 16 --out runs/demo-winner
+	$(PYTHON) -m ktg_fast train runs/demo/best.yaml --data digits --epochs 12 --out runs/demo-winner
 	$(PYTHON) -m ktg_fast report runs/demo
 
 test: $(TOOLS)
