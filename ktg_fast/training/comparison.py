@@ -56,7 +56,7 @@ def baselines_for(graph: Graph) -> dict[str, Graph]:
     mutual = preset("mutual", nodes=len(peers))
     renamed = dict(zip(mutual.names, peers, strict=True)) | {LABEL: LABEL}
     talks = [edge.to_dict() | {"from": renamed[edge.source], "to": renamed[edge.destination]} for edge in mutual.edges]
-    documents = (own, labels), (own | teachers, labels + lessons), (peers, talks)
+    documents: list[tuple[Any, Any]] = [(own, labels), (own | teachers, labels + lessons), (peers, talks)]
     return {
         name: Graph.from_dict({"nodes": members, "edges": edges, **common})
         for name, (members, edges) in zip(BASELINES, documents, strict=True)
