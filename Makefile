@@ -1,5 +1,4 @@
-# Every target sets up what it needs in .venv. To use an environment that already has the packages, and no network:
-#   make gpu-check PYTHON=python
+# Every target sets up what it needs in .venv. PYTHON=… names an environment that already has the packages.
 VENV := .venv
 ifdef PYTHON
 RUNTIME :=
@@ -10,7 +9,7 @@ RUNTIME := $(VENV)/.runtime
 TOOLS := $(VENV)/.tools
 endif
 
-.PHONY: demo test test-all lint bench gpu-check
+.PHONY: demo test test-all lint bench counts wheels gpu-check
 
 $(VENV)/bin/python:
 	python3 -m venv $(VENV)
@@ -45,5 +44,17 @@ bench: $(TOOLS)
 	$(PYTHON) -m pytest benchmarks --results benchmarks/results
 	$(PYTHON) -m benchmarks.page
 
-gpu-check: $(TOOLS)
-	$(PYTHON) -m benchmarks.gpu_check $(PARTS)
+counts: $(TOOLS)
+	$(PYTHON) -m tests.cuda_stand_in $(PYTHON) -m benchmarks.counts
+	$(PYTHON) -m benchmarks.page
+
+# For a GPU machine with no network. FOR is its Python, and HAS the packages that it has already.
+FOR ?= 3.12
+WHEELS ?= wheels
+wheels:
+	python3 -m benchmarks.wheels $(FOR) $(HAS)
+
+# With wheels, it uses the machine's own Python.
+OFFLINE := $(wildcard $(WHEELS)/*.whl)
+gpu-check: $(if $(OFFLINE),,$(TOOLS))
+	$(if $(and $(OFFLINE),$(TOOLS)),python3,$(PYTHON)) -m benchmarks.gpu_check $(PARTS)

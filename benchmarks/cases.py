@@ -1,11 +1,15 @@
 """The graphs and data that the benchmarks share."""
 
 import itertools
+import math
+import os
 
 from ktg_fast import Graph, Settings
 from ktg_fast.bench.contests import random_images
+from ktg_fast.bench.search_contest import SearchContest
 from ktg_fast.training.setup import Setup
 
+QUICK = bool(os.environ.get("QUICK"))  # a rehearsal: the smallest models, a few steps and one round
 GATES = "through", "linear", "correct"
 
 
@@ -16,6 +20,8 @@ def dense(models, frozen=(), windows=None):
     edges = [{"from": s, "to": d, "gate": gate} for (s, d), gate in zip(pairs, itertools.cycle(GATES))]
     for edge, way in zip((e for e in edges if windows and e["from"] != "label"), itertools.cycle(("closer", "apart"))):
         edge |= {"prob": way, "attention": way}
+    if QUICK:
+        models, windows = ["abn_resnet8" if model.startswith("abn") else "resnet8" for model in models], windows and [3]
     nodes = {name: {"model": model} for name, model in zip(names, models, strict=True)}
     return Graph.from_dict({"nodes": nodes, "edges": edges, "attention": {"windows": windows or []}})
 
@@ -35,17 +41,19 @@ OTHER_GRAPHS = {
 }
 
 
-def preparing(case, device, scale=1, **changes):
-    """A graph, and a function that sets its epoch up. A fifth as many images are evaluated as trained on."""
+def prepared(case, device, scale=1, executor=None, **changes):
+    """A graph and the setup for an epoch of a long job. A fifth as many images are evaluated as trained on."""
     graph, side, batch, steps = (EPOCHS | OTHER_GRAPHS)[case]
-    executor = changes.pop("executor", None)
     images = round(steps[device.type == "cuda"] * scale) * batch
-    settings = Settings.from_dict(
-        {"epochs": 1, "milestones": [2], "lr": 0.01, "batch_size": batch, "image_size": side} | changes
+    if QUICK:
+        side, images = 16, max(min(images, 5 * batch), changes.get("batch_size", 0))
+    values = {"epochs": 1, "milestones": [2], "lr": 0.01, "batch_size": batch, "image_size": side} | changes
+    data = random_images(images, images // 5, 256 if side == 224 else side)
+    return graph, Setup(
+        data, Settings.from_dict(values), graph.nodes.items(), alone=graph, runs=math.inf, executor=executor
     )
 
-    def prepare():
-        data = random_images(images, images // 5, 256 if side == 224 else side)
-        return Setup(data, settings, graph.nodes.items(), alone=graph, executor=executor)
 
-    return graph, prepare
+def search_contest(images, **options):
+    small = {"trials": 3, "epochs": 2, "target": "resnet8", "models": ["resnet8"]} if QUICK else {}
+    return SearchContest(random_images(150 if QUICK else images, 2), lr=0.01, **options | small)

@@ -11,6 +11,8 @@ from ktg_fast.bench.timing import finished, seconds, summary
 from ktg_fast.files import write_file
 from ktg_fast.hardware import pick_device
 
+from .cases import QUICK
+
 
 def pytest_addoption(parser):
     parser.addoption("--results", type=Path, help="a folder to keep the results in, in a file for each machine")
@@ -64,10 +66,12 @@ def contest(benchmark, keep):
             for name, contender in others:
                 times[name].append(seconds(contender))
 
-        benchmark.pedantic(lambda: finished(ours), setup=take_turns, rounds=rounds)
-        times[first] = benchmark.stats.stats.data
-        timings = {name: summary([time / repeats for time in values]) for name, values in times.items()}
-        benchmark.extra_info.update(timings)
-        keep(timings=timings, **figures)
+        def save():
+            times[first] = benchmark.stats.stats.data
+            timings = {name: summary([time / repeats for time in values]) for name, values in times.items()}
+            benchmark.extra_info.update(timings)
+            keep(timings=timings, **figures)
+
+        benchmark.pedantic(lambda: finished(ours), setup=take_turns, teardown=save, rounds=1 if QUICK else rounds)
 
     return run

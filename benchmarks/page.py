@@ -17,10 +17,9 @@ GOALS = {
     "loss[3-nodes]": ("Loss and gradient, 3 nodes × 64 × 100", 20, 3, None),
     "loss[7-nodes]": ("The same, 7 nodes", 100, 8, None),
     "loss[5-nodes-windows]": ("The same, 5 nodes, windows on 14×14 maps", 500, 50, None),
-    "epoch[three-resnet32]": ("Epoch: three ResNet-32s", 10, 2.5, 1.4),
-    "epoch[mixed]": ("Epoch: ResNet-32, WRN-28-2, frozen ResNet-110", 10, 2.5, 1.4),
-    "epoch[three-abn18]": ("Epoch: three ABN ResNet-18s, 224 pixels", 10, 2.5, 1.4),
-    "search": ("Search in the 3-node ACCV space", 20, 3, None),
+    "epoch[three-resnet32]": ("Epoch: three ResNet-32s", 20, 2.5, 1.4),
+    "epoch[mixed]": ("Epoch: ResNet-32, WRN-28-2, frozen ResNet-110", 20, 2.5, 1.4),
+    "epoch[three-abn18]": ("Epoch: three ABN ResNet-18s, 224 pixels", 20, 2.5, 1.4),
 }
 CASES = {
     "three-resnet32": "Three ResNet-32s",
@@ -66,7 +65,48 @@ def goals(results, column):
             )
             against_tuned += f" (neither compiled: {plain:.2f}x; both: {compiled:.2f}x)"
         rows.append((name, timing(timings["ours"]), f"{eager:.2f}x", goal, against_tuned))
-    return table(("Work", "ktg_fast", "Against eager", "Goal", "Against the best tuned"), rows)
+    return table(
+        ("Work", "ktg_fast", "Against eager", "Goal", "Against the best tuned"), rows + searches(results, column)
+    )
+
+
+def searches(results, column):
+    """Each ratio is of throughputs, from one run, against the fastest baseline of its kind in that run."""
+
+    def ratio(against, state):
+        timings = results.get(f"search[{against}]", {}).get(state, {})
+        paces = {name: row["seconds"] / row["trial_epochs"] for name, row in timings.items()}
+        others = [pace for name, pace in paces.items() if name != "ours"]
+        return f"{min(others) / paces['ours']:.2f}x" if others else "not measured"
+
+    rows = []
+    for state in ("cold", "warm"):
+        ours = results.get("search[tuned]", {}).get(state, {}).get("ours")
+        tuned = ratio("tuned", state)
+        tuned += f" (both compiled: {ratio('compiled', state)})" if "search[compiled]" in results else ""
+        time, goal = duration(ours["seconds"]) if ours else "not measured", ("30x", "3x", "none")[column]
+        rows.append((f"Search in the 3-node ACCV space, {state}", time, ratio("eager", state), goal, tuned))
+    return rows
+
+
+def counts():
+    record = json.loads((ROOT / "benchmarks/counts.json").read_text())
+    rows = [
+        (
+            case,
+            kind.replace("ours", "ktg_fast"),
+            *(f"{row[key]:,}" for key in ("kernels", "launches", "syncs")),
+            duration(row["host seconds"]),
+            f"1/{found['eager']['host seconds'] / row['host seconds']:.0f}",
+        )
+        for case, found in record["results"].items()
+        for kind, row in found.items()
+    ]
+    versions = " and ".join(f"{name} {version}" for name, version in record["versions"].items())
+    return (
+        f"## Counts from the CUDA stand-in\n\nOne step at batch 64, with {versions}. **These are not GPU times.**"
+        "\n\n" + table(("Graph", "", "Kernels", "Launches", "Syncs", "Host time", "Share of eager's"), rows)
+    )
 
 
 def variants(results, *keys):
@@ -92,7 +132,7 @@ def anatomy(results):
 
 
 def details(results):
-    counts = results.get("launches_and_host_reads", {}).get("counts", {})
+    launches = results.get("launches_and_host_reads", {}).get("counts", {})
     parts = {
         "An epoch of other graphs": table(
             ("Graph", "ktg_fast", "Against eager", "Against the best tuned"),
@@ -113,7 +153,7 @@ def details(results):
         ),
         "A step of three ResNet-32s": table(
             ("", "Launches", "Host reads"),
-            [(k, f"{c['launches']:.0f}", f"{c['host reads']:.0f}") for k, c in counts.items()],
+            [(k, f"{c['launches']:.0f}", f"{c['host reads']:.0f}") for k, c in launches.items()],
         ),
         "What each part adds to that epoch": variants(results, "without"),
         "More data, other batches, and a search's trials at once": variants(
@@ -181,8 +221,9 @@ def main():
             f"## {machine['device']}, {machine['precision']}\n\nWith {versions}.\n\n"
             f"{goals(results, column)}{picture}{details(results)}"
         )
+    sections.insert(0, counts())
     if not any_gpu:
-        sections.insert(0, f"## H100\n\nThe goal against tuned is 2x in every row.\n\n{goals({}, column=0)}")
+        sections.insert(0, f"## H100\n\nThe goal against tuned is 3x in every row.\n\n{goals({}, column=0)}")
     before, rest = PAGE.read_text().split("<!-- figures -->")
     PAGE.write_text(
         before + "<!-- figures -->\n\n" + "\n\n".join(sections) + "\n\n<!-- end -->" + rest.split("<!-- end -->")[1]

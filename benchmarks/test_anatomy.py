@@ -14,7 +14,7 @@ from ktg_fast.bench.timing import finished, in_own_process, seconds
 from ktg_fast.engine.cpu import CpuExecutor
 from ktg_fast.engine.cuda import CudaExecutor
 
-from .cases import EPOCHS, preparing
+from .cases import EPOCHS, prepared
 from .test_growth import resident_megabytes, warm_epoch
 
 
@@ -30,14 +30,13 @@ def test_without(contest, device):
         changes |= {f"no {part}": {"executor": CudaExecutor(device, **switch)} for part, switch in switches.items()}
     else:
         changes["no streams"] = {"executor": CpuExecutor(None)}
-    torch.backends.cudnn.benchmark = True
     contest({name: warm_epoch(device, scale=2 / 3, **change) for name, change in changes.items()}, rounds=3)
 
 
 def contender(kind, case, device, scale):
     """An epoch that first builds its networks, as the engine's first does."""
-    graph, prepare = preparing(case, device, scale)
-    work = Workload.of(setup := prepare(), graph)
+    graph, setup = prepared(case, device, scale)
+    work = Workload.of(setup, graph)
     build = functools.cache(lambda: baseline(kind, work))
     return setup, our_epoch(setup, graph) if kind == "ours" else lambda: build().epoch()
 
@@ -74,10 +73,10 @@ def test_launches_and_host_reads(keep, device):
 @pytest.mark.parametrize("case", EPOCHS)
 def test_floor(keep, device, case):
     """A step cannot beat five passes over its convolutions' outputs, nor its arithmetic at a large product's rate."""
-    graph, prepare = preparing(case, device, scale=0.6)
-    setup = prepare()
+    graph, setup = prepared(case, device, scale=0.6)
     work, values, operations = Workload.of(setup, graph), [], 0
-    for name, network in work.networks.items():
+    for name in graph.names:
+        network = work.network(name)
         passes = 5 if name in graph.trained else 2
         for module in network.modules():
             if isinstance(module, torch.nn.Conv2d):
@@ -104,12 +103,14 @@ def test_floor(keep, device, case):
 
 
 @pytest.mark.parametrize("case", EPOCHS)
-def test_profile(keep, device, case):
-    """The share of the operators' own time, by kind."""
-    graph, prepare = preparing(case, device, scale=0.2)
-    finished(epoch := our_epoch(prepare(), graph))
-    calls = collections.defaultdict(list)
-    for event in profiled(epoch).events():
+def test_profile(keep, request, device, case):
+    """The share of the operators' own time, by kind. On a GPU the trace is kept too."""
+    graph, setup = prepared(case, device, scale=0.2)
+    finished(epoch := our_epoch(setup, graph))
+    recording, calls = profiled(epoch), collections.defaultdict(list)
+    if device.type == "cuda" and (folder := request.config.getoption("--results")):
+        recording.export_chrome_trace(str(folder / f"{case}.trace.json.gz"))
+    for event in recording.events():
         if (
             device.type == "cuda"
             and event.device_type == torch.autograd.DeviceType.CUDA

@@ -1,15 +1,12 @@
 """The engine against both baselines."""
 
 import os
-import time
 
 import pytest
 
-from ktg_fast.bench.contests import epoch_contenders, loss_contenders, random_images
-from ktg_fast.bench.search_contest import SearchContest
-from ktg_fast.bench.timing import summary
+from ktg_fast.bench.contests import epoch_contenders, loss_contenders
 
-from .cases import EPOCHS, OTHER_GRAPHS, dense, preparing
+from .cases import EPOCHS, OTHER_GRAPHS, QUICK, dense, prepared, search_contest
 
 LOSSES = {
     "3-nodes": dense(["m"] * 3),
@@ -28,17 +25,30 @@ def test_loss(contest, device, case):
 @pytest.mark.parametrize("case", EPOCHS | OTHER_GRAPHS)
 def test_epoch(contest, device, case):
     """Set COMPILED=1 to add torch.compile's models on a CPU, where building them takes minutes."""
-    graph, prepare = preparing(case, device)
-    with epoch_contenders(prepare, graph, compiled=bool(os.environ.get("COMPILED"))) as contenders:
+    graph, setup = prepared(case, device)
+    with epoch_contenders(setup, graph, device.type == "cuda" or bool(os.environ.get("COMPILED"))) as contenders:
         contest(contenders, rounds=3)
 
 
-def test_search(benchmark, keep, device):
-    images, trials, epochs = (3600, 24, 4) if device.type == "cuda" else (284, 12, 4)
-    race = SearchContest(random_images(images, 2), trials=trials, epochs=epochs, lr=0.01)
-    start = time.perf_counter()
-    benchmark.pedantic(race.ours)
-    timings = {"ours": summary([time.perf_counter() - start])}
-    for name, baseline in race.baselines().items():
-        timings[name] = summary([baseline()])
-        keep(timings=timings, trial_epochs=sum(epochs for _, epochs in race.trials), images=images)
+@pytest.mark.parametrize("against", ["tuned", "compiled", "eager"])
+def test_search(keep, device, against):
+    """Each is a run of its own, to fit the time that a part of `gpu-check` has."""
+    on_cuda = device.type == "cuda"
+    if against == "compiled" and not (on_cuda or os.environ.get("COMPILED")):
+        pytest.skip("on a CPU this needs COMPILED=1")
+    images, trials, epochs = (10_700, 64, 8) if on_cuda else (284, 12, 4)
+    race = search_contest(images, trials=trials, epochs=epochs, compile=against == "compiled")
+    every = 8 if against == "eager" and on_cuda and not QUICK else 1  # all of them would take a quarter of an hour
+    contenders = {"ours": race.ours()}
+    for kind in {"eager": ["eager", "eager, fp16"][: 1 + on_cuda], "compiled": ["tuned, compiled"]}.get(
+        against, ["tuned"]
+    ):
+        contenders[kind] = race.baseline(kind, every=every)
+    if against != "eager":
+        contenders[f"{kind}, several processes"] = race.baseline(kind, side_by_side=True)
+    timings = {"cold": {}, "warm": {}}
+    for name, times in contenders.items():
+        for state, seconds in times:
+            trial_epochs = sum(epochs for _, epochs in race.sample(1 if name == "ours" else every))
+            timings[state][name] = {"seconds": seconds, "trial_epochs": trial_epochs}
+            keep(images=images, trials=trials, **timings)

@@ -12,25 +12,24 @@ from torch import nn
 
 import ktg_fast
 from ktg_fast.bench.contests import loss_contenders, our_epoch, random_images
-from ktg_fast.bench.search_contest import SearchContest
 from ktg_fast.bench.timing import finished, in_own_process, seconds
 
-from .cases import dense, preparing
+from .cases import QUICK, dense, prepared, search_contest
 
 SIZES = [(n, 64, 100) for n in (2, 4, 8, 16, 32)]
 SIZES += [(3, 64, c) for c in (10, 100, 1000, 32_768)] + [(3, b, 100) for b in (16, 256, 1024, 4096)]
 
 
-@pytest.mark.parametrize(("nodes", "batch", "classes"), SIZES)
+@pytest.mark.parametrize(("nodes", "batch", "classes"), SIZES[:2] if QUICK else SIZES)
 def test_loss_size(contest, device, nodes, batch, classes):
     repeats = max(1, min(20, 2_000_000 // (nodes * nodes * batch * classes)))
-    with loss_contenders(dense(["m"] * nodes), (batch, classes), 1, device, repeats, compiled=False) as contenders:
+    with loss_contenders(dense(["m"] * nodes), (batch, classes), 1, device, repeats, compiles=False) as contenders:
         contest(contenders, rounds=9, repeats=repeats)
 
 
 def warm_epoch(device, **changes):
-    graph, prepare = preparing("three-resnet32", device, **changes)
-    finished(epoch := our_epoch(prepare(), graph))
+    graph, setup = prepared("three-resnet32", device, **changes)
+    finished(epoch := our_epoch(setup, graph))
     return epoch
 
 
@@ -45,8 +44,8 @@ def test_batch_size(contest, device):
 
 def test_trials_at_once(contest, device):
     images, trials, counts = (3600, 24, (1, 2, 4, 8)) if device.type == "cuda" else (213, 8, (1, 2, 4))
-    race = SearchContest(random_images(images, 2), trials=trials, epochs=1, lr=0.01)
-    contest({f"{count} at once": lambda count=count: race.ours(parallel=count) for count in counts}, rounds=1)
+    race = search_contest(images, trials=trials, epochs=1, compile=False)
+    contest({f"{count} at once": race.search(parallel=count) for count in counts}, rounds=1)
 
 
 def resident_megabytes(field="VmRSS"):

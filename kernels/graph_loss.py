@@ -9,7 +9,7 @@ from torch import Tensor
 
 from . import table as t
 from .class_terms import class_terms
-from .launching import on_device_of
+from .launching import Launch, on_device_of
 from .map_terms import map_terms
 
 # These change from graph to graph, and must not pick another compiled kernel.
@@ -66,8 +66,7 @@ def _outputs(
     )
 
 
-@torch.library.custom_op("ktg_fast::graph_loss", mutates_args=())
-def graph_loss(
+def bound_graph_loss(
     logits: Tensor,
     aux: Tensor | None,
     maps: Tensor | None,
@@ -79,24 +78,37 @@ def graph_loss(
     probabilities: bool,
     l2: bool,
     shared: bool,
-) -> tuple[Tensor, Tensor, Tensor, Tensor, Tensor]:
-    """Return the readings, and the float32 gradients of their sum.
+) -> tuple[Launch, tuple[Tensor, Tensor, Tensor, Tensor, Tensor]]:
+    """A launch, and what it writes: the readings, and the float32 gradients of their sum.
 
     The gradients are of the logits, auxiliary logits and maps, and then, apart, those of the ensemble's label
-    edge (`shared`). Bit n of `aux_nodes` says that node n has auxiliary logits.
+    edge (`shared`). The launch adds to the maps'. Bit n of `aux_nodes` says that node n has auxiliary logits.
     """
     outputs = _outputs(logits, aux, maps, shared)
     nodes, batch, classes = logits.shape
+    return Launch(
+        graph_loss_kernel, (batch, nodes),
+        logits, logits if aux is None else aux, table if maps is None else maps, labels, table, windows, progress,
+        *(output if output.numel() else outputs[1] for output in outputs),
+        nodes, batch, classes, *((1, 1, 0) if maps is None else (*maps.shape[2:], len(windows))),
+        aux_nodes, int(probabilities), int(l2),
+        *logits.stride(), *((0,) * 3 if aux is None else aux.stride()),
+        *((0,) * 4 if maps is None else maps.stride()), labels.stride(0),
+        **tile(nodes),
+    ), outputs  # fmt: skip
+
+
+@torch.library.custom_op(
+    "ktg_fast::graph_loss",
+    mutates_args=(),
+    schema="(Tensor logits, Tensor? aux, Tensor? maps, Tensor labels, Tensor table, Tensor windows, Tensor progress, "
+    "SymInt aux_nodes, bool probabilities, bool l2, bool shared) -> (Tensor, Tensor, Tensor, Tensor, Tensor)",
+)
+def graph_loss(logits: Tensor, *rest: Any) -> tuple[Tensor, ...]:
+    """`bound_graph_loss` as an operator, which torch.compile can trace."""
+    launch, outputs = bound_graph_loss(logits, *rest)
     with on_device_of(logits):
-        graph_loss_kernel[batch, nodes](
-            logits, logits if aux is None else aux, table if maps is None else maps, labels, table, windows, progress,
-            *(output if output.numel() else outputs[1] for output in outputs),
-            nodes, batch, classes, *((1, 1, 0) if maps is None else (*maps.shape[2:], len(windows))),
-            aux_nodes, int(probabilities), int(l2),
-            *logits.stride(), *((0,) * 3 if aux is None else aux.stride()),
-            *((0,) * 4 if maps is None else maps.stride()), labels.stride(0),
-            **tile(nodes),
-        )  # fmt: skip
+        launch()
     return outputs
 
 

@@ -2,6 +2,8 @@
 
 import importlib.util
 import os
+from collections.abc import Iterator
+from contextlib import contextmanager
 
 import torch
 from torch import Tensor
@@ -9,10 +11,11 @@ from torch import Tensor
 from .errors import InputError
 
 HAS_TRITON = importlib.util.find_spec("triton") is not None
+TRITON_FAILED: set[torch.device] = set()  # the devices on which its kernels have failed their check
 
 
 def uses_triton(device: torch.device) -> bool:
-    return device.type == "cuda" and HAS_TRITON
+    return device.type == "cuda" and HAS_TRITON and device not in TRITON_FAILED
 
 
 def pick_device(name: str | torch.device = "auto") -> torch.device:
@@ -38,6 +41,35 @@ def has_native_bf16(device: torch.device) -> bool:
 
 def pick_precision(name: str, device: torch.device) -> torch.dtype:
     return torch.bfloat16 if name == "bf16" or (name == "auto" and has_native_bf16(device)) else torch.float32
+
+
+@contextmanager
+def exact_fp32(precision: torch.dtype) -> Iterator[None]:
+    """By default cuDNN rounds float32 to TF32's ten bits, and a caller may have let cuBLAS do the same."""
+    if precision != torch.float32:
+        yield
+        return
+    cudnn, matmul = torch.backends.cudnn, torch.backends.cuda.matmul
+    # torch has two sets of switches, and refuses to read the older while they disagree. Setting it sets both.
+    newer = [(owner, owner.fp32_precision) for owner in (cudnn.conv, cudnn.rnn, matmul)]  # type: ignore[attr-defined]
+    cudnn.allow_tf32 = matmul.allow_tf32 = False
+    try:
+        yield
+    finally:
+        cudnn.allow_tf32, matmul.allow_tf32 = newer[0][1] == "tf32", newer[2][1] == "tf32"
+        for owner, value in newer:
+            owner.fp32_precision = value
+
+
+@contextmanager
+def memory_errors_alike() -> Iterator[None]:
+    """Make the host's running out of memory the same error as a GPU's."""
+    try:
+        yield
+    except (MemoryError, RuntimeError) as error:
+        if isinstance(error, MemoryError) or "can't allocate memory" in str(error):
+            raise torch.OutOfMemoryError(str(error)) from None
+        raise
 
 
 def core_count() -> int:

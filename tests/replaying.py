@@ -5,7 +5,8 @@ stream has a vector clock, and an access that no wait orders after a conflicting
 """
 
 import sys
-from contextlib import contextmanager
+from contextlib import contextmanager, nullcontext
+from functools import partial
 
 import torch
 from torch.utils._python_dispatch import TorchDispatchMode
@@ -84,7 +85,7 @@ class Stream(Clock):
 
 
 class Replaying(TorchDispatchMode):
-    captures, device = True, torch.device("cpu")
+    captures, compiles, device, seeded = True, True, torch.device("cpu"), staticmethod(seeded)
 
     def __init__(self, without=None, loss_backend="auto", may_read=False):
         super().__init__()
@@ -95,9 +96,6 @@ class Replaying(TorchDispatchMode):
 
     def stream(self, for_lane=False):
         return Stream(self)
-
-    def randomness(self):
-        return seeded
 
     def compile(self, blocks):
         self.compiled += blocks
@@ -110,7 +108,8 @@ class Replaying(TorchDispatchMode):
         finally:
             self.current = before
 
-    def capture(self, stream, passes, seeded):
+    def capture(self, passes):
+        stream = Stream(self)
         stream.times |= self.caller.mark()  # as on CUDA, the whole device is synchronised before and after
         tapes = []
         with self.on(stream), seeded(0):
@@ -123,15 +122,15 @@ class Replaying(TorchDispatchMode):
                 self._tape = None
         self.caller.times[stream] = stream.mark()[stream]
         self.captured += 1
-        return [lambda tape=tape: self._replay(tape, stream) for tape in tapes]
+        return [partial(self._replay, tape) for tape in tapes]
 
     @torch.no_grad()
-    def _replay(self, tape, stream):
-        assert self.current is stream, "a graph is replayed on the stream that captured it"
-        for func, args, kwargs, outputs in tape:
-            for recorded, fresh in zip(outputs, tensors_in(func(*args, **kwargs)), strict=True):
-                if recorded.data_ptr() != fresh.data_ptr():
-                    recorded.copy_(fresh)
+    def _replay(self, tape, seed):
+        with nullcontext() if seed is None else seeded(seed):
+            for func, args, kwargs, outputs in tape:
+                for recorded, fresh in zip(outputs, tensors_in(func(*args, **kwargs)), strict=True):
+                    if recorded.data_ptr() != fresh.data_ptr():
+                        recorded.copy_(fresh)
 
     def __torch_dispatch__(self, func, types, args=(), kwargs=None):
         kwargs, strict = kwargs or {}, self._tape is not None or not self.may_read

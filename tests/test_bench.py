@@ -7,9 +7,12 @@ import pytest
 import torch
 from hypothesis import given, settings
 
-from ktg_fast import Settings, preset
-from ktg_fast.bench import contests
+from ktg_fast import Settings, Strategy, preset
+from ktg_fast.agreement import Disagreement
+from ktg_fast.bench import contests, search_contest
+from ktg_fast.bench.stock import StockNode, Workload
 from ktg_fast.bench.timing import in_own_process, summary
+from ktg_fast.searching.plan import Plan
 from ktg_fast.training.setup import Setup
 
 from .generated import graphs
@@ -19,14 +22,14 @@ from .parts import TINY, cli
 @settings(max_examples=25)
 @given(graph=graphs())
 def test_the_three_losses_agree(graph):
-    with contests.loss_contenders(graph, (4, 9), 6, torch.device("cpu"), 1, compiled=False) as contenders:
+    with contests.loss_contenders(graph, (4, 9), 6, torch.device("cpu"), 1, compiles=False) as contenders:
         assert list(contenders) == ["ours", "eager", "tuned"]
 
 
 def test_a_baseline_that_computes_something_else_is_not_timed(monkeypatch):
     monkeypatch.setattr(contests, "TunedLoss", lambda *_: lambda logits, *_: logits.square().mean())
     with (
-        pytest.raises(contests.Disagreement, match="the loss of tuned"),
+        pytest.raises(Disagreement, match="the loss of tuned"),
         contests.loss_contenders(preset("mutual"), (4, 9), 1, torch.device("cpu"), 1, False),
     ):
         pass
@@ -45,28 +48,62 @@ def test_bench_times_a_users_graph_and_names_the_ranges_in_its_trace(tmp_path, d
     assert {"batch", "forward student", "forward teacher", "loss", "backward student", "evaluate student"} <= names
 
 
-def test_a_compiled_baseline_is_checked_and_runs_in_a_process_of_its_own(monkeypatch):
-    monkeypatch.setenv("TORCH_COMPILE_DISABLE", "1")  # compiling takes minutes
-    graph = preset("mutual", models=["resnet8"])
-    chosen = Settings.from_dict({"epochs": 1, "batch_size": 8, "device": "cpu"})
+def setup_for(graph, **options):
+    chosen = Settings.from_dict({"epochs": 1, "batch_size": 8, "device": "cpu", "precision": "fp32", **options})
+    return Setup(contests.random_images(16, 5, side=8, classes=4), chosen, graph.nodes.items(), allow_code=True)
 
-    def prepare():
-        return Setup(contests.random_images(16, 4, side=8, classes=4), chosen, graph.nodes.items())
 
-    with contests.epoch_contenders(prepare, graph, compiled=True) as contenders:
-        assert len(contenders["tuned, compiled"]()) == len(contenders["tuned"]()) == 2
+def test_the_compiled_baseline_runs_compiled_code_and_is_checked(monkeypatch):
+    compile_, factor, runs = torch.compile, [1], []
+
+    def backend(traced, inputs):
+        def run(*arguments):
+            runs.append(traced)
+            return [output * factor[0] for output in traced(*arguments)]
+
+        return run
+
+    monkeypatch.setattr(torch, "compile", lambda function, mode, dynamic: compile_(function, backend=backend))
+    graph = preset("distillation", models=[TINY])
+    with contests.epoch_contenders(setup_for(graph), graph, compiles=True) as contenders:
+        runs.clear()
+        assert len(contenders["tuned"]()) == 2 and not runs
+        assert len(contenders["tuned, compiled"]()) == 2 and len(set(runs)) == 4  # the loss; student twice; teacher
+    factor[0] = 2
+    with pytest.raises(Disagreement, match="tuned, compiled"), contests.epoch_contenders(setup_for(graph), graph, True):
+        pass
+
+
+def test_the_tuned_baseline_folds_its_teachers_and_a_reused_network_starts_afresh():
+    graph, kept = preset("distillation", models=[TINY]), {}
+    work = Workload.of(setup_for(graph), graph)
+    first = contests.baseline("tuned", work, kept)
+    totals = contests.two_totals(first)
+    second = contests.baseline("tuned", work, kept)
+    assert second.nodes == first.nodes and contests.two_totals(second) == totals and totals[0] != totals[1]
+    norms = [sum(isinstance(m, torch.nn.BatchNorm2d) for m in node.network.modules()) for node in first.nodes]
+    assert norms == [1, 0]
+
+
+@pytest.mark.parametrize("kind", ["eager", "tuned"])
+def test_in_a_search_a_baseline_evaluates_what_the_engine_does(kind, monkeypatch):
+    graph, evaluated = preset("mutual", models=[TINY]), []
+    plan = Plan(
+        contests.random_images(20, 2, side=8, classes=4),
+        Settings(epochs=4, batch_size=8),
+        Strategy(),
+        target=TINY,
+        models=[TINY],
+        allow_code=True,
+    )
+    monkeypatch.setattr(search_contest, "_OF_THIS_PROCESS", {"plan": plan, "setup": None, "kept": {}})
+    real = StockNode.evaluate
+    monkeypatch.setattr(StockNode, "evaluate", lambda node, x: evaluated.append(id(node)) or real(node, x))
+    search_contest._run_trial(kind, (graph.to_dict(), 4))
+    assert [node == evaluated[0] for node in evaluated] == [True, True, True, False]  # at epochs 1, 2, 4 and 4
 
 
 def test_a_contender_can_live_in_its_own_process():
     with in_own_process(lambda: os.getpid) as contender:
         assert contender() == contender() != os.getpid()
     assert summary([1, 2, 3, 4, 100]) == {"median": 3, "spread": 2, "rounds": 5}
-
-
-def test_doctor_passes_here_and_fails_on_a_wrong_loss(device, monkeypatch):
-    output = cli("doctor --device", device)
-    assert output.count(": ok") == (4 if device == "cuda" else 2) and torch.__version__ in output
-    monkeypatch.setattr(
-        "ktg_fast.bench.eager._attention", lambda graph, edge, source, destination: destination.sum((1, 2))
-    )
-    assert cli("doctor --device", device, code=1).count("FAILED") == 2

@@ -10,11 +10,13 @@ import torch
 from torch import nn
 
 from ktg_fast import Engine, InputError, Settings, build_model, preset, register_edge_loss
-from ktg_fast.bench.eager import Eager, eager_losses
+from ktg_fast.bench.eager import Eager
 from ktg_fast.bench.stock import Workload
 from ktg_fast.engine.cpu import CpuExecutor
 from ktg_fast.engine.cuda import CudaExecutor
 from ktg_fast.engine.updater import Updater
+from ktg_fast.hardware import exact_fp32
+from ktg_fast.loss.reference import reference_losses
 from ktg_fast.training.fitting import Run, fit
 from ktg_fast.training.scheduler import drive_one
 from ktg_fast.training.setup import Setup
@@ -23,6 +25,7 @@ from .parts import Branched, colours, dropping, graph_of, relative_error, same_w
 from .replaying import Race, Replaying
 
 MODELS = {"tiny": tiny, "strided": strided, "branched": Branched, "dropping": dropping}
+MODELS["unusual"] = lambda num_classes: Unusual(num_classes)
 GRAPH = graph_of(
     {"a": "tiny", "b": {"model": "branched", "training": {"optimizer": "adamw", "lr": 0.01}}, "teacher": "strided"},
     "label a",
@@ -44,11 +47,6 @@ OPTIONS = {
 }
 
 
-@pytest.fixture(autouse=True)
-def exact_convolutions(monkeypatch):
-    monkeypatch.setattr(torch.backends.cudnn, "allow_tf32", False)
-
-
 def prepared(executor, graph=GRAPH, **options):
     settings = Settings.from_dict(OPTIONS | options)
     return Setup(colours(train=40, test=13), settings, graph.nodes.items(), models=MODELS, executor=executor)
@@ -68,7 +66,7 @@ def flat(weights):
 def plain_loop(setup, graph=GRAPH):
     work = Workload.of(setup, graph)
     for name in graph.frozen:
-        work.networks[name].module.load_state_dict(setup.models.fresh(setup.models.of(name, graph.nodes[name]), 7))
+        work.starts[name] = setup.models.fresh(setup.models.of(name, graph.nodes[name]), 7)
     loop, feed, epochs = Eager(work), setup.train, setup.settings.epochs
     images, labels = (
         torch.empty(4, *setup.shape, device=setup.device),
@@ -77,10 +75,10 @@ def plain_loop(setup, graph=GRAPH):
     losses = []
     for step, fill in enumerate(fill for epoch in range(epochs) for fill in feed.training(0, epoch + 1)):
         fill(images, labels)
-        for node, options in zip(loop.nodes, work.options.values(), strict=True):
-            if node.optimizer:
-                node.optimizer.param_groups[0]["lr"] = options.rate(step, feed.steps, epochs)
-        losses.append(loop.step(images, labels, (step + 1) / (feed.steps * epochs)))
+        for name, optimizer in zip(graph.trained, loop.optimizers, strict=True):
+            optimizer.param_groups[0]["lr"] = work.options[name].rate(step, feed.steps, epochs)
+        with exact_fp32(torch.float32):
+            losses.append(loop.step(images, labels, (step + 1) / (feed.steps * epochs)))
     weights = {name: node.network.module.state_dict() for name, node in zip(graph.names, loop.nodes, strict=True)}
     return flat(weights), torch.tensor(losses).view(epochs, feed.steps, -1).mean(1)
 
@@ -122,7 +120,7 @@ def test_30_steps_match_a_plain_loop(executor, tmp_path):
     ],
 )
 def test_on_a_cpu_nodes_take_turns_where_sharing_would_idle_cores(cores, models, threads, monkeypatch):
-    monkeypatch.setattr("ktg_fast.engine.pool.core_count", lambda: cores)
+    monkeypatch.setattr("ktg_fast.engine.devices.core_count", lambda: cores)
     graph, settings = preset("independent", models), Settings.from_dict({"device": "cpu"})
     assert Setup("digits", settings, graph.nodes.items(), alone=graph).pool.executor.threads_per_node == threads
     assert Setup("digits", settings, graph.nodes.items()).pool.executor.threads_per_node == 1
@@ -202,7 +200,7 @@ def test_compiled_resnets_replay_and_never_make_the_host_wait(precision, tmp_pat
         "a b",
         ("t a", {"attention": "closer"}),
     )
-    setup = prepared(cuda(), graph, precision=precision, lr=0.01)
+    setup = prepared(cuda(), graph, precision=precision, lr=0.01, compile=True)
 
     def forbid_syncs(event):
         if hasattr(event, "step"):
@@ -220,30 +218,32 @@ def test_repeated_blocks_are_compiled_but_not_the_tapped_one(tmp_path):
     graph = graph_of(
         {"a": {"model": "resnet14", "layer": "layer2.1.bn2"}, "b": "tiny"}, "label a", ("b a", {"attention": "closer"})
     )
-    setup = prepared(Replaying(), graph, epochs=1, batch_size=40)
+    setup = prepared(Replaying(), graph, epochs=1, batch_size=40, compile=True)
     trained(setup, tmp_path, graph)
     assert [type(block).__name__ for block in setup.pool.executor.compiled] == ["BasicBlock"] * 5
 
 
 def test_a_model_that_cannot_be_compiled_still_trains(tmp_path, caplog):
     class Failing(CpuExecutor):
-        captures = True
+        captures = compiles = True
 
         def compile(self, blocks):
             for block in blocks:
                 block.compile(backend=lambda *_: 1 / 0)
 
-        def capture(self, stream, passes, seeded):
+        def capture(self, passes):
             for work in passes:
                 work()
-            return list(passes)
+            return [lambda seed, work=work: work() for work in passes]
 
     graph = graph_of({"a": "resnet8"}, "label a")
-    assert distance_from_plain(prepared(Failing(), graph, epochs=1, lr=1e-3), tmp_path, graph) < 1e-2
+    assert distance_from_plain(prepared(Failing(), graph, epochs=1, lr=1e-3, compile=True), tmp_path, graph) < 1e-2
     assert caplog.text.count("resnet8 is slower because it cannot be compiled") == 1
 
 
 class Awkward(nn.Module):
+    total = 0
+
     def __init__(self, habit):
         super().__init__()
         self.net, self.habit, self.calls = nn.Linear(5, 3), habit, 0
@@ -263,7 +263,36 @@ def rebinds(module, x):
     return x
 
 
+def warms_up(module, x):
+    module.calls += 1
+    return x * (module.calls > 100)
+
+
+def remembers(module, x):
+    before, module.last = getattr(module, "last", x), x.detach().clone()
+    return x + before
+
+
+def averages(module, x):
+    return x - vars(module).setdefault("mean", torch.zeros(5)).lerp_(x.mean(0), 0.1)
+
+
+def logs(module, x):
+    vars(module).setdefault("log", {"sizes": []})["sizes"].append(len(x))
+    return x
+
+
+def counts_in_its_class(module, x):
+    Awkward.total += not module.training
+    return x
+
+
 HABITS = {
+    "changes calls": warms_up,
+    "changes last": remembers,
+    "changes mean": averages,
+    "changes log.sizes": logs,
+    "changes Awkward.total": counts_in_its_class,
     "on the host": lambda module, x: x / x.max().item(),
     r"(tolist)": lambda module, x: x * x.tolist()[0][0],
     "depends on the data": lambda module, x: x - x[x > 0].mean(),
@@ -284,6 +313,49 @@ def test_a_model_that_cannot_be_captured_still_trains(reason, caplog):
     (line,) = caplog.messages
     assert "cannot be captured" in line and reason in line
     assert executor.captured == 0 and not torch.equal(module.net.weight, before)
+    assert module.calls <= 1  # the probe's calls do not count
+
+
+def keeps_features(module, x):
+    module.features = x * 2
+    return module.features
+
+
+def fills_a_cache(module, x):
+    module.size = x.shape[1:]
+    return x
+
+
+@pytest.mark.parametrize("habit", [keeps_features, fills_a_cache])
+def test_python_state_that_decides_nothing_does_not_stop_a_capture(habit):
+    executor = Replaying()
+    Engine(graph_of("a", "label a"), [Awkward(habit)], torch.ones(6, 5), executor=executor).close()
+    assert executor.captured == 1
+
+
+class Unusual(nn.Module):
+    """A weight that is also read in fp32, one used twice, one that is fixed, and a BatchNorm that runs twice."""
+
+    def __init__(self, num_classes):
+        super().__init__()
+        self.body, self.norm = tiny(8), nn.BatchNorm1d(8)
+        self.read, self.twice, self.fixed = nn.Linear(8, 8), nn.Linear(8, 8), nn.Linear(8, 8).requires_grad_(False)
+        self.unused, self.head = nn.Linear(8, 8), nn.Linear(8, num_classes)
+
+    def forward(self, x):
+        x = self.norm(self.twice(self.norm(self.twice(self.read(self.body(x))))))
+        self.unused(x)
+        return self.head(self.fixed(x)) * self.read.weight.norm()
+
+
+@pytest.mark.parametrize("model", ["resnet8", "abn_resnet8", "unusual"])
+def test_casting_all_weights_at_once_changes_no_bit(model, tmp_path):
+    graph = graph_of({"a": model, "t": model}, "label a", "t a")
+    a, b = (
+        flat(trained(prepared(make(), graph, epochs=1, batch_size=10, precision="bf16"), tmp_path, graph).weights)
+        for make in (Replaying, lambda: CpuExecutor(None))
+    )
+    assert same_weights(a, b) and any(value == 4 for key, value in a.items() if key.endswith("tracked"))
 
 
 @pytest.mark.parametrize("executor", EXECUTORS)
@@ -306,7 +378,9 @@ def test_the_engine_takes_own_modules_and_batches_that_are_not_images(executor, 
         losses, logits = engine.losses(), engine.predict(batches.flatten(0, 1)[:19])
     for step, batch in enumerate(batches, 1):
         plain.zero_grad()
-        per_node, per_edge = eager_losses(graph, [twin(batch) for twin in twins], batch[:, 0] % 3, progress=step / 6)
+        per_node, per_edge = reference_losses(
+            graph, [twin(batch) for twin in twins], batch[:, 0] % 3, progress=step / 6
+        )
         sum(per_node).backward()
         plain.param_groups[0]["lr"] = 0.01 / step
         plain.step()

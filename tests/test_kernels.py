@@ -21,7 +21,7 @@ from .test_loss_in_loops import GRAPH
 pytest.importorskip("triton")
 from ktg_fast.kernels import graph_loss as fused
 from ktg_fast.kernels.attention_map import attention_map
-from ktg_fast.kernels.cut_batch import cut_batch
+from ktg_fast.kernels.cut_batch import bound_cut_batch
 
 
 @pytest.mark.parametrize("capability", [80, 90])
@@ -106,18 +106,16 @@ def test_attention_map(kernel_device, power, dtype, layout):
     assert relative_error(*gradients) < max(1e-5, torch.finfo(dtype).eps)
 
 
-def test_the_other_operators_are_sound(kernel_device):
+def test_the_attention_map_operator_is_sound(kernel_device):
     features = torch.randn(2, 3, 4, 5, device=kernel_device, requires_grad=True)
-    images = torch.zeros(2, 4, 4, 3, dtype=torch.uint8, device=kernel_device)
-    cut = (
-        images,
-        torch.tensor([1]).to(kernel_device),
-        torch.tensor([[0.0, 0, 4, 4, 0]]).to(kernel_device),
-        "zeros",
-        torch.zeros(1, 3, 4, 4).to(kernel_device),
-    )
-    for operator, arguments in ((attention_map, (features, 2.0)), (cut_batch, cut)):
-        assert set(torch.library.opcheck(operator, arguments).values()) == {"SUCCESS"}
+    assert set(torch.library.opcheck(attention_map, (features, 2.0)).values()) == {"SUCCESS"}
+
+
+def cut_batch(images, rows, boxes, border, out):
+    """As the second of two steps."""
+    launch = bound_cut_batch(images, torch.stack([rows * 0, rows]), torch.stack([boxes * 0, boxes]), border, out)
+    launch(0)
+    launch(1)
 
 
 @pytest.mark.parametrize("padding", ["reflection", "zeros"])

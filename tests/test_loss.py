@@ -11,8 +11,8 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from ktg_fast import Graph, GraphLoss, InputError
-from ktg_fast.bench.eager import eager_losses
 from ktg_fast.loss.backend import LossInputs
+from ktg_fast.loss.reference import reference_losses
 
 from .generated import graphs
 from .parts import graph_of, relative_error
@@ -32,7 +32,7 @@ def run(backend, graph, logits, labels, maps=None, **options):
 
 def reference(graph, logits, labels, maps=None, progress=1.0):
     leaves = [x.detach().double().requires_grad_() for x in (logits, maps) if x is not None]
-    per_node, per_edge = eager_losses(graph, leaves[0], labels, leaves[-1], progress)
+    per_node, per_edge = reference_losses(graph, leaves[0], labels, leaves[-1], progress)
     return torch.tensor(per_edge, dtype=torch.float64), *torch.autograd.grad(
         sum(per_node), leaves, materialize_grads=True
     )
@@ -94,7 +94,7 @@ def test_generated_graphs_match_the_reference(backend, graph, batch, classes, dt
         return out.per_node, out.per_edge
 
     def plain(z, m, a):
-        per_node, per_edge = eager_losses(graph, z, labels, m, 0.3, a, smoothing)
+        per_node, per_edge = reference_losses(graph, z, labels, m, 0.3, a, smoothing)
         return torch.stack(per_node), torch.tensor(per_edge)
 
     found, expected = gradients(ours, lambda x: x.detach().to(device)), gradients(plain, lambda x: x.double())

@@ -1,5 +1,6 @@
 """Timing a user's own graph."""
 
+import math
 from pathlib import Path
 from typing import Any
 
@@ -44,20 +45,17 @@ def bench(
     chosen = settings_from(settings, overrides | {"epochs": 1, "milestones": [2]})
     images = steps * chosen.batch_size
 
-    def prepare() -> Setup:
-        source = random_images(images, max(2, images // 5), chosen.image_size or 32) if data is None else data
-        return Setup(source, chosen, all_nodes(graph), allow_code=allow_code, alone=graph)
-
-    with epoch_contenders(prepare, graph) as contenders:
+    source = random_images(images, max(2, images // 5), chosen.image_size or 32) if data is None else data
+    setup = Setup(source, chosen, all_nodes(graph), allow_code=allow_code, alone=graph, runs=math.inf)
+    # On a CPU, compiling a ResNet takes minutes, so it is tried only if asked for.
+    compiles = setup.device.type == "cuda" if chosen.compile is None else chosen.compile
+    with epoch_contenders(setup, graph, compiles) as contenders:
         timings = {"epoch with evaluation": race(contenders, rounds)}
         if trace:
             with replacing(trace) as scratch:
                 profiled(contenders["ours"]).export_chrome_trace(str(scratch))
-    setup = prepare()
     sizes = [map_size(name, setup.models.of(name, graph.nodes[name]).traits) for name in graph.attending]
     shape, side = (setup.settings.batch_size, len(setup.data.classes)), min(common_size((), sizes or [(1, 1)]))
-    with loss_contenders(
-        graph, shape, side, setup.device, _LOSS_REPEATS, compiled=setup.device.type == "cuda"
-    ) as contenders:
+    with loss_contenders(graph, shape, side, setup.device, _LOSS_REPEATS, compiles, chosen.verify) as contenders:
         timings["loss and gradient"] = race(contenders, 5 * rounds, _LOSS_REPEATS)
     return {"machine": describe(setup.device), "graph": graph.to_dict(), "unit": "seconds", "timings": timings}

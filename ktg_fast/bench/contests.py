@@ -12,31 +12,22 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from ..agreement import require_close
 from ..data import Data
 from ..engine.lane import filling
-from ..errors import KtgError
 from ..graph import Graph
 from ..loss import GraphLoss
+from ..loss.reference import reference_losses
 from ..training.fitting import Run, fit, open_lane
 from ..training.scheduler import drive_one
 from ..training.setup import Setup
-from .eager import Eager, eager_losses
+from .eager import Eager
 from .stock import Workload
 from .timing import Contender, finished, in_own_process
-from .tuned import Tuned, TunedLoss, compile_for
+from .tuned import Tuned, compiled
+from .tuned_loss import TunedLoss
 
 _PROGRESS = 0.5
-
-
-class Disagreement(KtgError):
-    """Two contenders do not compute the same thing, so their times would mean nothing."""
-
-
-def require_close(name: str, found: Any, expected: Any, tolerance: float) -> None:
-    found, expected = (torch.as_tensor(values).double().cpu() for values in (found, expected))
-    error = float((found - expected).norm() / expected.norm().clamp_min(1e-12))
-    if not error <= tolerance:
-        raise Disagreement(f"{name} is {error:.1e} away from its reference, and {tolerance:.0e} is allowed")
 
 
 def random_images(train: int, test: int, side: int = 32, classes: int = 100) -> Data:
@@ -63,15 +54,14 @@ def _loss_runner(
         leaves = [row for rows in own for row in rows]
 
         def total() -> Tensor:
-            return torch.stack(eager_losses(graph, own[0], labels, own[-1], _PROGRESS)[0]).sum()
+            return torch.stack(reference_losses(graph, own[0], labels, own[-1], _PROGRESS)[0]).sum()
 
     else:
         ours = GraphLoss(graph)
         function: Any = TunedLoss(graph, device) if kind.startswith("tuned") else lambda *inputs: ours(*inputs).total
         if kind.endswith("compiled"):
-            function = (
-                compile_for(device, function) if kind.startswith("tuned") else torch.compile(function, dynamic=False)
-            )
+            replays = kind.startswith("tuned") and device.type == "cuda"
+            function = compiled(function, "reduce-overhead" if replays else "default")
 
         def total() -> Tensor:
             return function(logits, labels, seen, progress)
@@ -92,16 +82,23 @@ def _answer(runner: Contender) -> tuple[float, np.ndarray]:
 
 @contextmanager
 def loss_contenders(
-    graph: Graph, shape: Sequence[int], side: int, device: torch.device, repeats: int, compiled: bool = True
+    graph: Graph,
+    shape: Sequence[int],
+    side: int,
+    device: torch.device,
+    repeats: int,
+    compiles: bool = True,
+    verify: bool = True,
 ) -> Iterator[dict[str, Contender]]:
     """Each call takes the loss and its gradient `repeats` times, for logits of `shape` and `side`×`side` maps."""
-    kinds = ["ours", "eager", "tuned", *(["ours, compiled", "tuned, compiled"] if compiled else [])]
+    kinds = ["ours", "eager", "tuned", *(["ours, compiled", "tuned, compiled"] if compiles else [])]
     expected = _answer(_loss_runner("eager", graph, shape, side, device, 1))
 
     def checked(kind: str) -> Contender:
         runner = _loss_runner(kind, graph, shape, side, device, repeats)
         for found, wanted in zip(_answer(runner), expected, strict=True):
-            require_close(f"the loss of {kind}", found, wanted, 1e-3)
+            if verify:
+                require_close(f"the loss of {kind}", found, wanted, 1e-3)
 
         def run() -> None:
             runner()
@@ -125,35 +122,34 @@ def _example(work: Workload) -> tuple[Tensor, Tensor]:
     return images, labels
 
 
-def two_totals(step: Callable[[Tensor, Tensor, float], Any], work: Workload) -> list[float]:
+def two_totals(contender: Eager | Tuned) -> list[float]:
     """The second loss on one batch shows that the update is the same too."""
-    return [float(torch.as_tensor(step(*_example(work), _PROGRESS)).sum()) for _ in range(2)]
+    work = contender.work
+    if isinstance(contender, Tuned):
+        return list(
+            map(float, contender.steps([part[[0, 0]] for part in work.train.training_plan(0, 1)], [_PROGRESS] * 2))
+        )
+    return [sum(contender.step(*_example(work), _PROGRESS)) for _ in range(2)]
 
 
 def engine_totals(setup: Setup, work: Workload) -> list[float]:
     with open_lane(setup, work.graph) as lane:
-        for slot, network in zip(lane.slots, work.networks.values(), strict=True):
-            slot.load(network.module.state_dict())
-        readings, rates = torch.zeros(lane.width, device=work.device), [o.base_rate for o in work.options.values()]
-
-        def step(images: Tensor, labels: Tensor, progress: float) -> Tensor:
-            lane.stream.follow_caller()
-            lane.step(filling(images, labels), progress, rates, [0] * len(rates), readings)
-            lane.join().result()
-            return readings[: len(work.graph.edges)]
-
-        return two_totals(step, work)
+        for slot, start in zip(lane.slots, work.starts.values(), strict=True):
+            slot.load(start)
+        readings, rates = torch.zeros(2, lane.width, device=work.device), [o.base_rate for o in work.options.values()]
+        fill = filling(*_example(work))
+        lane.stream.follow_caller()
+        for row in readings:
+            lane.step(fill, _PROGRESS, rates, [0] * len(rates), row)
+    return readings[:, : len(work.graph.edges)].sum(1).tolist()
 
 
 def our_epoch(setup: Setup, graph: Graph) -> Contender:
     """The real training loop, from loading the slots to handing the weights back. `setup` is for one epoch."""
-    start = Workload.of(setup, graph).networks
-    teachers = {
-        name: {k: v.to(setup.device) for k, v in start[name].module.state_dict().items()} for name in graph.frozen
-    }
+    teachers = {name: start for name, start in Workload.of(setup, graph).starts.items() if name in graph.frozen}
 
     def run() -> Any:
-        with tempfile.TemporaryDirectory() as folder:
+        with tempfile.TemporaryDirectory() as folder, setup.running(keep_slots=True):
             return drive_one(
                 lambda: fit(setup, Run("bench", graph, setup.settings.seed, Path(folder), teachers)), setup.stop
             )
@@ -161,54 +157,29 @@ def our_epoch(setup: Setup, graph: Graph) -> Contender:
     return run
 
 
-def baseline_kinds(device: torch.device, compiled: bool) -> list[str]:
-    """On a CPU, compiling a ResNet takes minutes, so it is tried only if asked for."""
-    on_cuda = device.type == "cuda"
-    return [
-        "eager",
-        *(["eager, fp16"] if on_cuda else []),
-        "tuned",
-        *(["tuned, compiled"] if compiled or on_cuda else []),
-    ]
+def baseline_kinds(device: torch.device, compiles: bool) -> list[str]:
+    return ["eager", *["eager, fp16"] * (device.type == "cuda"), "tuned", *["tuned, compiled"] * compiles]
 
 
-def baseline(kind: str, work: Workload) -> Eager | Tuned:
-    return (
-        Eager(work, half=kind.endswith("fp16")) if kind.startswith("eager") else Tuned(work, kind.endswith("compiled"))
-    )
-
-
-def _checked_epoch(expected: list[float], tolerance: float, kind: str, work: Workload) -> Contender:
-    torch.backends.cudnn.benchmark = True
-    contender = baseline(kind, work)
-    require_close(f"the step of {kind}", two_totals(contender.step, work), expected, tolerance)
-    return contender.epoch
+def baseline(kind: str, work: Workload, kept: dict[Any, Any] | None = None) -> Eager | Tuned:
+    return Eager(work, kind.endswith("fp16")) if kind.startswith("eager") else Tuned(work, "compiled" in kind, kept)
 
 
 @contextmanager
-def epoch_contenders(
-    prepare: Callable[[], Setup], graph: Graph, compiled: bool = False
-) -> Iterator[dict[str, Contender]]:
-    """Each call trains for an epoch and evaluates. `prepare` gives a setup for one epoch, in any process."""
-    setup = prepare()
+def epoch_contenders(setup: Setup, graph: Graph, compiles: bool) -> Iterator[dict[str, Contender]]:
+    """Each call trains for an epoch and evaluates. `setup` is for one epoch. `compiles` adds the compiled baseline."""
     setup.check(graph)
     work = Workload.of(setup, graph)
     # Dropout draws differently in each, and reduced precision moves a fresh network's second loss by a few percent.
     tolerance = 0.25 if any(traits.stochastic for traits in work.traits.values()) else 0.05
-    with setup.running(), ExitStack() as processes:
-        expected = two_totals(Eager(work).step, work)
-        require_close("the engine's step", engine_totals(setup, work), expected, tolerance)
-
-        checked = partial(_checked_epoch, expected, tolerance)
-
-        def remote() -> Contender:
-            return checked("tuned, compiled", Workload.of(prepare(), graph))
-
-        contenders = {"ours": our_epoch(setup, graph)}
-        for kind in baseline_kinds(setup.device, compiled):
-            contenders[kind] = (
-                processes.enter_context(in_own_process(remote)) if kind.endswith("compiled") else checked(kind, work)
-            )
-        for contender in list(contenders.values()) * (2 if setup.device.type == "cuda" else 1):
+    with setup.running():
+        baselines = {kind: baseline(kind, work) for kind in baseline_kinds(setup.device, compiles)}
+        if setup.settings.verify:
+            totals = {"ours": engine_totals(setup, work)} | {kind: two_totals(it) for kind, it in baselines.items()}
+            for kind, found in totals.items():
+                require_close(f"the step of {kind}", found, totals["eager"], tolerance)
+        contenders: dict[str, Contender] = {"ours": our_epoch(setup, graph)}
+        contenders |= {kind: contender.epoch for kind, contender in baselines.items()}
+        for contender in contenders.values():
             finished(contender)
         yield contenders

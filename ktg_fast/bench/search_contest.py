@@ -1,15 +1,19 @@
 """The contenders for a whole search, set-up included.
 
-The engine goes first. Each baseline then trains the very same graphs for the very same numbers of epochs, so it gets
-the dropping of useless nodes for free. Pre-training teachers is left out for all, as the published search loads them.
+The engine goes first. Each baseline then trains the very same graphs for the very same numbers of epochs, and evaluates
+the same nodes at the same epochs. So it gets pruning and the dropping of useless nodes for free. Pre-training teachers
+is left out for all, as the published search loads them.
 """
 
 import multiprocessing
+import os
 import shutil
 import tempfile
 import time
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator
 from concurrent.futures import ProcessPoolExecutor
+from contextlib import contextmanager
+from dataclasses import replace
 from functools import partial
 from pathlib import Path
 from typing import Any
@@ -23,60 +27,81 @@ from ..hardware import core_count
 from ..searching.api import divided_options, search
 from ..searching.draws import Draws
 from ..searching.plan import Plan
+from ..training.evaluation import evaluated_nodes
 from ..training.scheduler import drive_one
+from ..training.settings import Settings
 from ..training.setup import Setup
 from ..training.stages import teachers_for
-from .contests import baseline, baseline_kinds
+from .contests import baseline
 from .stock import Workload
 from .timing import finished
-from .tuned import Tuned
 
 Trial = tuple[dict[str, Any], int]  # a graph, and the epochs that it lasted
 _GPU_PROCESSES = 4
 _OF_THIS_PROCESS: dict[str, Any] = {}
 
 
-def _begin(plan: bytes, threads: int, everyone: Any) -> None:
+@contextmanager
+def _fresh_processes(count: int, **held: Any) -> Iterator[ProcessPoolExecutor]:
+    """With empty caches for compiled code and verdicts. Starting Python is not counted, for anyone."""
+    context = multiprocessing.get_context("spawn")
+    with tempfile.TemporaryDirectory() as caches:
+        start_up = cloudpickle.dumps(held), max(1, core_count() // count), context.Barrier(count), caches
+        with ProcessPoolExecutor(count, context, _begin, start_up) as pool:
+            list(pool.map(_meet, range(count)))
+            yield pool
+
+
+def _begin(held: bytes, threads: int, everyone: Any, caches: str) -> None:
+    for variable in ("TRITON_CACHE_DIR", "TORCHINDUCTOR_CACHE_DIR", "KTG_FAST_CACHE"):
+        os.environ[variable] = str(Path(caches, variable))
     torch.set_num_threads(threads)
     torch.backends.cudnn.benchmark = True
-    _OF_THIS_PROCESS.update(setup=cloudpickle.loads(plan).prepare(None)[0], everyone=everyone)
+    _OF_THIS_PROCESS.update(cloudpickle.loads(held), everyone=everyone)
 
 
 def _meet(_: int) -> None:
+    """Also forgets the last search's data and networks, as a new call of `search` has."""
+    _OF_THIS_PROCESS.update(setup=None, kept={})
     _OF_THIS_PROCESS["everyone"].wait()
 
 
 def _run_trial(kind: str, trial: Trial) -> None:
-    work = Workload.of(_OF_THIS_PROCESS["setup"], Graph.from_dict(trial[0]))
-    contender = Tuned(work, True, compile_loss=False) if kind.endswith("compiled") else baseline(kind, work)
-    for _ in range(trial[1]):
-        finished(contender.epoch)
+    plan = _OF_THIS_PROCESS["plan"]
+    setup = _OF_THIS_PROCESS["setup"] = _OF_THIS_PROCESS["setup"] or plan.prepare(None)[0]
+    graph, last = Graph.from_dict(trial[0]), setup.settings.epochs
+    contender = baseline(kind, Workload.of(setup, graph), _OF_THIS_PROCESS["kept"])
+    for epoch in range(1, trial[1] + 1):
+        finished(partial(contender.epoch, evaluated_nodes(graph, epoch, last, plan.strategy.rungs(last))))
 
 
-def _baseline_seconds(kind: str, processes: int, plan: Plan, trials: Sequence[Trial]) -> float:
-    """Starting Python is not counted, as it is not for the engine. The longest trials go first."""
-    context = multiprocessing.get_context("spawn")
-    start_up = cloudpickle.dumps(plan), max(1, core_count() // processes), context.Barrier(processes)
-    with ProcessPoolExecutor(processes, context, _begin, start_up) as pool:
-        list(pool.map(_meet, range(processes)))
-        start = time.perf_counter()
-        list(pool.map(_run_trial, [kind] * len(trials), sorted(trials, key=lambda trial: -trial[1])))
-        return time.perf_counter() - start
+def _run_search() -> list[Trial]:
+    return _OF_THIS_PROCESS["search"]()
+
+
+def _our_search(data: Data, teachers: Path, options: dict[str, Any]) -> list[Trial]:
+    with tempfile.TemporaryDirectory() as folder:
+        shutil.copytree(teachers, Path(folder, "teachers"))
+        return [(trial["graph"], trial["epochs"]) for trial in search(data, folder, **options).trials]
 
 
 class SearchContest:
+    """A contender's times are "cold", from a fresh process and empty caches, and "warm", for the search after that."""
+
     def __init__(self, data: Data, **options: Any) -> None:
-        """`options` are `search`'s settings and strategy. The space is the three-node ACCV one."""
+        """`options` are `search`'s. By default the space is the three-node ACCV one."""
         self.data = data
         self.options: dict[str, Any] = {**options, "reruns": 0, "workers": 1}
-        self.plan = Plan(data, *divided_options(None, options))
+        space = {key: options.pop(key) for key in ("target", "models") if key in options}
+        self.plan = Plan(data, *divided_options(None, options), **space)
         self._scratch = tempfile.TemporaryDirectory()
         self._teachers = Path(self._scratch.name, "teachers")
         self.trials: list[Trial] = []
         self.device = self._pretrain().device
 
     def _pretrain(self) -> Setup:
-        setup, space, _ = self.plan.prepare(self._teachers)
+        uncompiled = Settings.from_dict(self.plan.settings.to_dict() | {"compile": False})
+        setup, space, _ = replace(self.plan, settings=uncompiled).prepare(self._teachers)
         self._teachers.mkdir()
         draws, taken = Draws(space, setup.settings.seed), set[str]()
         with setup.running():
@@ -85,17 +110,25 @@ class SearchContest:
                 drive_one(lambda: teachers_for(setup, draw.graph, setup.settings.seed), setup.stop)
         return setup
 
-    def ours(self, **changes: Any) -> None:
-        with tempfile.TemporaryDirectory() as folder:
-            shutil.copytree(self._teachers, Path(folder, "teachers"))
-            result = search(self.data, folder, **self.options | changes)
-        self.trials = [(trial["graph"], trial["epochs"]) for trial in result.trials]
+    def search(self, **changes: Any) -> Callable[[], list[Trial]]:
+        return partial(_our_search, self.data, self._teachers, self.options | changes)
 
-    def baselines(self) -> dict[str, Callable[[], float]]:
-        """Each returns its seconds for the trials that `ours` last ran."""
-        *eager, tuned = (
-            kind for kind in baseline_kinds(self.device, False) if kind != "tuned" or self.device.type == "cpu"
-        )
-        many = _GPU_PROCESSES if self.device.type == "cuda" else core_count()
-        runs = {kind: (kind, 1) for kind in (*eager, tuned)} | {f"tuned, {many} processes": (tuned, many)}
-        return {name: partial(_baseline_seconds, kind, n, self.plan, self.trials) for name, (kind, n) in runs.items()}
+    def ours(self, **changes: Any) -> Iterator[tuple[str, float]]:
+        with _fresh_processes(1, search=self.search(**changes)) as pool:
+            for state in ("cold", "warm"):
+                start = time.perf_counter()
+                self.trials = pool.submit(_run_search).result()
+                yield state, time.perf_counter() - start
+
+    def baseline(self, kind: str, side_by_side: bool = False, every: int = 1) -> Iterator[tuple[str, float]]:
+        """For `every`th of the trials that `ours` last ran, the longest first, in one process or in several."""
+        count = (_GPU_PROCESSES if self.device.type == "cuda" else core_count()) if side_by_side else 1
+        with _fresh_processes(count, plan=self.plan) as pool:
+            for state in ("cold", "warm"):
+                list(pool.map(_meet, range(count)))
+                start = time.perf_counter()
+                list(pool.map(partial(_run_trial, kind), self.sample(every)))
+                yield state, time.perf_counter() - start
+
+    def sample(self, every: int = 1) -> list[Trial]:
+        return sorted(self.trials, key=lambda trial: -trial[1])[every // 2 :: every]

@@ -1,4 +1,4 @@
-"""What both baselines are given: a graph's networks, data and optimizers in plain PyTorch."""
+"""What both baselines are given: a graph's networks, data and starting weights."""
 
 import copy
 from dataclasses import dataclass
@@ -7,11 +7,11 @@ import torch
 from torch import Tensor, nn
 
 from ..data import Feed
-from ..engine.updater import OPTIMIZERS, optimizer_arguments
 from ..errors import InputError
 from ..graph import Graph, Optimization
 from ..models import Network, Traits
 from ..models.network import as_grid
+from ..models.weights import State
 from ..training.fitting import node_seeds
 from ..training.setup import Setup
 
@@ -19,7 +19,8 @@ from ..training.setup import Setup
 @dataclass(frozen=True)
 class Workload:
     graph: Graph
-    networks: dict[str, Network]  # on the CPU, with the weights that the engine starts from
+    templates: dict[str, Network]  # on the CPU
+    starts: dict[str, State]  # the weights that the engine starts from
     traits: dict[str, Traits]
     options: dict[str, Optimization]
     train: Feed
@@ -34,45 +35,45 @@ class Workload:
         """A teacher with no weights keeps random ones: they cost the same to run."""
         if graph.stages or graph.has_own_losses or any(node.batch_stats for node in graph.nodes.values()):
             raise InputError("the baselines have no stages, own losses, penalties or batch_stats; time a graph without")
-        networks, traits = {}, {}
+        templates, starts, traits = {}, {}, {}
         for (name, node), seed in zip(graph.nodes.items(), node_seeds(graph, setup.settings.seed), strict=True):
             model = setup.models.of(name, node)
-            networks[name], traits[name] = copy.deepcopy(model.template), model.traits
-            start = setup.models.stored(model, node.weights) if node.weights else setup.models.fresh(model, seed)
-            networks[name].module.load_state_dict(start)
+            templates[name], traits[name] = model.template, model.traits
+            starts[name] = setup.models.stored(model, node.weights) if node.weights else setup.models.fresh(model, seed)
         options = {name: setup.optimization(name, node) for name, node in graph.nodes.items()}
         shared = setup.train, setup.held_out, setup.shape[1:], setup.settings.label_smoothing
-        return cls(graph, networks, traits, options, *shared, setup.device, setup.batches.precision)
+        return cls(graph, templates, starts, traits, options, *shared, setup.device, setup.batches.precision)
+
+    def network(self, name: str) -> Network:
+        network = copy.deepcopy(self.templates[name])
+        network.module.load_state_dict(self.starts[name])
+        return network
 
 
 class StockNode:
-    def __init__(
-        self, work: Workload, name: str, layout: torch.memory_format = torch.contiguous_format, fused: bool = False
-    ) -> None:
-        self.network: nn.Module = copy.deepcopy(work.networks[name]).to(work.device, memory_format=layout)  # type: ignore[call-overload]
+    def __init__(self, work: Workload, name: str) -> None:
+        self.network = work.network(name).moved_to(work.device).train()
         self.trained, self.attends = name in work.graph.trained, name in work.graph.attending
         traits, self.power = work.traits[name], work.graph.attention.power
         self.features: Tensor | None = None
         if self.attends and not traits.own_map:
             self.network.get_submodule(f"module.{traits.layer}").register_forward_hook(self._tap)
-        self.optimizer, options = None, work.options[name]
-        if self.trained:
-            arguments = optimizer_arguments(options) | (
-                {"fused": True} if fused and options.optimizer in ("sgd", "adamw") else {}
-            )
-            self.optimizer = OPTIMIZERS[options.optimizer](self.network.parameters(), lr=options.base_rate, **arguments)
-        self.train()
 
     def _tap(self, module: nn.Module, inputs: object, output: Tensor) -> None:
         self.features = output.clone()
 
-    def train(self) -> None:
-        self.network.train(self.trained)
-
     def __call__(self, images: Tensor) -> tuple[Tensor, Tensor | None, Tensor | None]:
+        if self.network.training != self.trained:
+            self.network.train(self.trained)
         with torch.set_grad_enabled(self.trained):
             outputs = self.network(images)
             maps = outputs.attention if self.attends else None
             if self.features is not None and (grid := as_grid(self.features)) is not None:
                 maps, self.features = grid.float().abs().pow(self.power).mean(1), None
         return outputs.logits, outputs.aux, maps
+
+    @torch.no_grad()
+    def evaluate(self, images: Tensor) -> Tensor:
+        if self.network.training:
+            self.network.eval()
+        return self.network(images).logits.argmax(1)

@@ -1,10 +1,11 @@
 """The tuned baseline: the best of stock PyTorch.
 
-Data on the device, bf16, channels_last, one vectorised loss, fused SGD and no host reads. If `compiled`, also
-torch.compile, with CUDA graphs on a GPU.
+Data on the device, bf16, channels_last, folded teachers, one vectorised loss, fused SGD and no host reads. On a GPU the
+whole step is one CUDA graph, in which the nodes fork onto streams. torch.compile may get each whole network.
 """
 
-from collections.abc import Callable, Sequence
+from collections import Counter
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
 import torch
@@ -13,149 +14,128 @@ from torch import Tensor
 
 from ..data import Feed
 from ..data.augment import cut_with_torch
-from ..graph import ENSEMBLE, GATES, LABEL, Edge, Graph
+from ..engine.cuda import capture, warm_up
+from ..engine.updater import Updater
+from ..models.folding import Folding
+from ..models.weights import State
 from .stock import StockNode, Workload
+from .tuned_loss import TunedLoss
 
 
-def compile_for(device: torch.device, function: Callable[..., Any]) -> Any:
-    torch._dynamo.config.recompile_limit = max(torch._dynamo.config.recompile_limit, 64)
-    return torch.compile(function, mode="reduce-overhead" if device.type == "cuda" else "default", dynamic=False)
+def compiled(function: Any, mode: str = "default") -> Any:
+    config = torch._dynamo.config
+    config.recompile_limit = max(config.recompile_limit, 64)
+    return torch.compile(function, mode=mode, dynamic=False)
 
 
-class TunedLoss:
-    """Gathers each kind of edge into one [edges, B, C] operation, in float32."""
+def _replayed(work: Callable[[], None], capturable: bool) -> Callable[[], None]:
+    """The warm-up really runs."""
+    if not capturable:
+        return work
+    stream = torch.cuda.Stream()
+    warm_up([work], stream)
+    return capture([work], stream)[0].replay
 
-    def __init__(self, graph: Graph, device: torch.device, smoothing: float = 0.0) -> None:
-        self.smoothing, self.options, self.combine = smoothing, graph.attention, graph.ensemble.combine
-        index = {name: i for i, name in enumerate([*graph.names, ENSEMBLE])} | {LABEL: 0}
-        live = graph.live_edges
 
-        def gathered(edges: Sequence[Edge]) -> dict[str, Any] | None:
-            gates = [GATES[edge.gate] for edge in edges]
-            columns = {
-                "source": [index[edge.source] for edge in edges],
-                "destination": [index[edge.destination] for edge in edges],
-                "base": [[edge.weight * gate.base] for edge, gate in zip(edges, gates, strict=True)],
-                "slope": [[edge.weight * gate.slope] for edge, gate in zip(edges, gates, strict=True)],
-                "lenient": [[not gate.needs_correct] for gate in gates],
-                "closer": [[edge.attention == "closer"] for edge in edges],
-                "attention_weight": [[edge.attention_weight] for edge in edges],
-            }
-            return {key: torch.tensor(values, device=device) for key, values in columns.items()} if edges else None
+class _Batch:
+    """Fixed buffers, so that cutting a batch is part of the graph."""
 
-        self.labelled = gathered([edge for edge in live if edge.source == LABEL])
-        kinds = {(edge.temperature, edge.prob) for edge in live if edge.source != LABEL and edge.prob != "none"}
-        self.probs = [
-            (*kind, gathered([e for e in live if e.source != LABEL and (e.temperature, e.prob) == kind]))
-            for kind in sorted(kinds)
-        ]
-        self.attending = gathered([edge for edge in live if edge.attention != "none"])
-        used = any(ENSEMBLE in (edge.source, edge.destination) for edge in live)
-        self.members = torch.tensor([index[name] for name in graph.members], device=device) if used else None
-        self.judges = any(GATES[edge.gate].needs_correct for edge in live)
+    def __init__(self, work: Workload, feed: Feed, training: bool, layout: torch.memory_format) -> None:
+        size, device = feed.batch_size, work.device
+        self.feed, self.border, self.stored = feed, feed.augmentation.border(training), feed.stored.images.to(device)
+        self.rows, self.boxes = torch.zeros(size, dtype=torch.int64, device=device), torch.ones(size, 5, device=device)
+        shape = size, self.stored.shape[3], *work.size
+        self.images = torch.empty(shape, device=device, memory_format=layout)
 
-    def __call__(
-        self,
-        logits: Tensor,
-        labels: Tensor,
-        maps: Tensor | None,
-        progress: Tensor,
-        aux: Sequence[Tensor | None] = (),
-    ) -> Tensor:
-        logits = logits.float()
-        if self.members is not None:
-            members = logits[self.members]
-            mean = members.mean(0) if self.combine == "logits" else members.log_softmax(-1).logsumexp(0)
-            logits = torch.cat([logits, mean[None]])
-        right = logits.detach().max(-1).indices == labels if self.judges else None
+    def cut(self) -> tuple[Tensor, Tensor]:
+        cut_with_torch(self.stored, self.rows, self.boxes, self.border, self.images)
+        return self.images, self.feed.stored.labels[self.rows]
 
-        def gated(edges: dict[str, Any], values: Tensor, judged: bool = True) -> Tensor:
-            gate = edges["base"] + edges["slope"] * progress
-            if judged and right is not None:
-                gate = gate * (right[edges["source"]] | edges["lenient"])
-            return (gate * values).sum()
+    def each(self, plan: Sequence[Any]) -> Iterator[None]:
+        for rows, boxes in zip(*(torch.from_numpy(part).to(self.rows.device) for part in plan), strict=True):
+            self.rows.copy_(rows)
+            self.boxes.copy_(boxes)
+            yield
 
-        def entropy(z: Tensor) -> Tensor:
-            flat = F.cross_entropy(
-                z.flatten(0, 1), labels.repeat(len(z)), reduction="none", label_smoothing=self.smoothing
-            )
-            return flat.view(len(z), -1)
 
-        total = logits.new_zeros(())
-        if self.labelled:
-            values = entropy(logits)
-            if any(head is not None for head in aux):
-                extra = [
-                    torch.zeros_like(values[0]) if head is None else entropy(head.float()[None])[0] for head in aux
-                ]
-                values = values + F.pad(torch.stack(extra), (0, 0, 0, len(values) - len(extra)))
-            total = total + gated(self.labelled, values[self.labelled["destination"]], judged=False)
-        for temperature, prob, edges in self.probs:
-            assert edges is not None
-            log_p = (logits / temperature).log_softmax(-1)
-            if prob == "closer":
-                fixed = log_p.detach()
-                p = fixed.exp()
-                cross = (p.index_select(0, edges["source"]) * log_p.index_select(0, edges["destination"])).sum(-1)
-                values = (p * fixed).sum(-1)[edges["source"]] - cross
-            else:
-                unit = F.normalize(log_p.exp(), dim=-1)
-                values = (
-                    unit.detach().index_select(0, edges["source"]) * unit.index_select(0, edges["destination"])
-                ).sum(-1)
-            total = total + temperature**2 * gated(edges, values)
-        if self.attending and maps is not None:
-            total = total + gated(
-                self.attending, self.attending["attention_weight"] * self._attention(self.attending, maps.float())
-            )
-        return total / len(labels)
+class TunedNode(StockNode):
+    def __init__(self, work: Workload, name: str, compiles: bool) -> None:
+        super().__init__(work, name)
+        traits, on_cuda = work.traits[name], work.device.type == "cuda"
+        self._folding = Folding(self.network.module, () if self.trained else traits.foldable)
+        self.network.to(work.device).arrange(traits.layout)
+        self._module, self._layout = self.network.module, traits.layout
+        self.updater = Updater(list(self.network.parameters()), work.options[name]) if self.trained else None
+        self.capturable = on_cuda and not traits.obstacle and (self.updater is None or self.updater.replayable)
+        self.stream = torch.cuda.Stream() if on_cuda else None
+        if compiles:
+            self.network = compiled(self.network)
+        self._reduced, self._batch = work.precision != torch.float32, _Batch(work, work.held_out, False, traits.layout)
+        self._hits = torch.zeros(work.held_out.batch_size, dtype=torch.bool, device=work.device)
+        self._measure = _replayed(self._measure_batch, self.capturable)
 
-    def _attention(self, edges: dict[str, Any], maps: Tensor) -> Tensor:
-        height, width = maps.shape[2:]
-        flat = maps.flatten(2)
-        source, destination = flat.detach(), flat.index_select(0, edges["destination"])
-        peak, terms = source.max(-1, keepdim=True).indices, []
-        for size in self.options.windows or [0]:
-            u, v = source, destination
-            if size:
-                span = torch.arange(size, device=maps.device)
-                corner = (peak // width - size // 2).clamp(0, height - size) * width + (peak % width - size // 2).clamp(
-                    0, width - size
-                )
-                places = corner + (span[:, None] * width + span).flatten()
-                u, v = source.gather(2, places), destination.gather(2, places.index_select(0, edges["source"]))
-            u, v = F.normalize(u, dim=-1).index_select(0, edges["source"]), F.normalize(v, dim=-1)
-            if self.options.metric == "l2":
-                distance = (u - v).norm(dim=-1)
-                terms.append(torch.where(edges["closer"], distance, -distance))
-            else:
-                terms.append(torch.where(edges["closer"], (u - v).square().mean(-1), (u * v).sum(-1)))
-        return torch.stack(terms).mean(0)
+    def _autocast(self) -> torch.autocast:
+        return torch.autocast(self._hits.device.type, torch.bfloat16, enabled=self._reduced, cache_enabled=False)
+
+    def __call__(self, images: Tensor) -> tuple[Tensor, Tensor | None, Tensor | None]:
+        with self._autocast():
+            return super().__call__(images.contiguous(memory_format=self._layout))
+
+    def load(self, start: State, lr: float) -> None:
+        self._module.load_state_dict(self._folding(start), strict=False)  # a folded BatchNorm is gone
+        if self.updater:
+            self.updater.load(None)
+            self.updater.set_rate(lr)
+
+    def _measure_batch(self) -> None:
+        images, labels = self._batch.cut()
+        with self._autocast():
+            torch.eq(self.evaluate(images), labels, out=self._hits)
+
+    def accuracy(self) -> Tensor:
+        feed, hits = self._batch.feed, []
+        for _ in self._batch.each(feed.evaluation_plan()):
+            self._measure()
+            hits.append(self._hits.clone())
+        return torch.cat(hits)[: len(feed.split)].float().mean()
 
 
 class Tuned:
-    def __init__(self, work: Workload, compiled: bool = False, compile_loss: bool = True) -> None:
-        """In a search every trial has another loss, so compiling that would cost more than it saves."""
-        self.work, self.device = work, work.device
-        every = all(traits.channels_last for traits in work.traits.values())
-        self.layout = torch.channels_last if every else torch.contiguous_format
-        self.nodes = [StockNode(work, name, self.layout, fused=True) for name in work.graph.names]
+    def __init__(self, work: Workload, compiles: bool = False, kept: dict[Any, TunedNode] | None = None) -> None:
+        """A search has the networks of its earlier trials in `kept`. Each trial has another loss, so compiles none."""
+        self.work, self.device, self.epochs = work, work.device, 0
         self.loss: Any = TunedLoss(work.graph, self.device, work.smoothing)
-        if compiled:
-            for node in self.nodes:
-                node.network = compile_for(self.device, node.network)
-            self.loss = compile_for(self.device, self.loss) if compile_loss else self.loss
-        self.progress = torch.zeros((), device=self.device)
-        self.epochs = 0
+        if compiles and kept is None:
+            self.loss = compiled(self.loss)
+        self.nodes, seen, kept = [], Counter[Any](), {} if kept is None else kept
+        for name, template in work.templates.items():
+            seen[kind := (template, name in work.graph.trained, name in work.graph.attending)] += 1
+            if (kind, seen[kind]) not in kept:
+                kept[kind, seen[kind]] = TunedNode(work, name, compiles)
+            self.nodes.append(kept[kind, seen[kind]])
+        self.progress, self.total = torch.zeros((), device=self.device), torch.zeros((), device=self.device)
+        self.batch = _Batch(work, work.train, True, next(iter(work.traits.values())).layout)
+        self._forks = all(node.capturable for node in self.nodes)
+        self._step = _replayed(self._whole_step, self._forks)
+        for node, name in zip(self.nodes, work.graph.names, strict=True):
+            node.load(work.starts[name], work.options[name].base_rate)
 
-    def _autocast(self) -> torch.autocast:
-        return torch.autocast(self.device.type, torch.bfloat16, enabled=self.work.precision != torch.float32)
+    def _side_by_side(self, work: Callable[[TunedNode], Any]) -> list[Any]:
+        if not self._forks:
+            return list(map(work, self.nodes))
+        main, results = torch.cuda.current_stream(), []
+        streams: list[Any] = [node.stream for node in self.nodes]
+        for node, stream in zip(self.nodes, streams, strict=True):
+            stream.wait_stream(main)
+            with stream:
+                results.append(work(node))
+        for stream in streams:
+            main.wait_stream(stream)
+        return results
 
-    def step(self, images: Tensor, labels: Tensor, progress: float) -> Tensor:
-        torch.compiler.cudagraph_mark_step_begin()
-        images = images.contiguous(memory_format=self.layout)
-        with self._autocast():
-            logits, aux, maps = zip(*(node(images) for node in self.nodes), strict=True)
+    def _whole_step(self) -> None:
+        images, labels = self.batch.cut()
+        logits, aux, maps = zip(*self._side_by_side(lambda node: node(images)), strict=True)
         stacked = None
         if seen := [m for m in maps if m is not None]:
             size = min(m.shape[1] for m in seen), min(m.shape[2] for m in seen)
@@ -163,36 +143,29 @@ class Tuned:
             stacked = torch.stack(
                 [m.float() if m.shape[1:] == size else F.adaptive_avg_pool2d(m.float(), size) for m in sized]
             )
-        total = self.loss(torch.stack(logits), labels, stacked, self.progress.fill_(progress), aux)
-        total.backward()
-        for optimizer in (node.optimizer for node in self.nodes if node.optimizer):
-            optimizer.step()
-            optimizer.zero_grad()
-        return total.detach().clone()
+        total = self.loss(torch.stack(logits), labels, stacked, self.progress, aux)
+        total.backward()  # each node's part runs on the stream of its forward pass
+        self._side_by_side(_update)
+        self.total.copy_(total.detach())
 
-    def _batches(self, feed: Feed, training: bool) -> Any:
-        rows, boxes = feed.training_plan(0, self.epochs) if training else feed.evaluation_plan()
-        stored = feed.stored
-        images = stored.images.to(self.device)
-        for chosen, places in zip(
-            torch.from_numpy(rows).to(self.device), torch.from_numpy(boxes).to(self.device), strict=True
-        ):
-            shape = len(chosen), images.shape[3], *self.work.size
-            out = torch.empty(shape, device=self.device, memory_format=self.layout)
-            cut_with_torch(images, chosen, places, feed.augmentation.border(training), out)
-            yield out, stored.labels[chosen]
+    def steps(self, plan: Sequence[Any], progress: Sequence[float]) -> Iterator[Tensor]:
+        """A step for each batch of a feed's plan. It yields the total loss."""
+        for _, at in zip(self.batch.each(plan), progress, strict=True):
+            self.progress.fill_(at)
+            self._step()
+            yield self.total
 
-    def epoch(self) -> list[float]:
+    def epoch(self, evaluated: Sequence[str] | None = None) -> list[float]:
+        """Train, and then measure the accuracy of the `evaluated` nodes, by default all."""
         self.epochs += 1
-        for node in self.nodes:
-            node.train()
-        for number, (images, labels) in enumerate(self._batches(self.work.train, True), 1):
-            self.step(images, labels, number / self.work.train.steps)
-        hits = []
-        for node in self.nodes:
-            node.network.eval()
-        with torch.no_grad(), self._autocast():
-            for images, labels in self._batches(self.work.held_out, False):
-                torch.compiler.cudagraph_mark_step_begin()
-                hits.append(torch.stack([node.network(images).logits.argmax(1) == labels for node in self.nodes]))
-        return torch.cat(hits, 1)[:, : len(self.work.held_out.split)].float().mean(1).tolist()
+        feed, names = self.work.train, self.work.graph.names
+        for _ in self.steps(feed.training_plan(0, self.epochs), [(k + 1) / feed.steps for k in range(feed.steps)]):
+            pass
+        found = [self.nodes[names.index(name)].accuracy() for name in (names if evaluated is None else evaluated)]
+        return list(map(float, found))
+
+
+def _update(node: TunedNode) -> None:
+    if node.updater:
+        node.updater.step()
+        node.updater.clear_gradients()

@@ -10,17 +10,18 @@ from .console import say, table
 
 
 def doctor(device: o.Device = "auto") -> None:
-    """Print versions and the path in use, and check the kernels and a captured step on this hardware."""
-    from ..bench.doctor import checks
+    """Print versions, and run the checks against plain PyTorch with which a job on a new GPU starts."""
     from ..bench.machine import describe
-    from ..hardware import pick_device
+    from ..engine.verification import checks, fault_of
+    from ..hardware import pick_device, pick_precision
 
     chosen = pick_device(device)
     table("This machine", ("", ""), describe(chosen).items())
-    failed = False
-    for name, outcome in checks(chosen):
-        say(f"{name}: {outcome}", "red" if outcome.startswith("FAILED") else None)
-        failed |= outcome.startswith("FAILED")
+    precision, failed = pick_precision("auto", chosen), False
+    for name in checks(chosen, precision):
+        fault = fault_of(chosen, precision, name)
+        say(f"{name}: FAILED: {fault}" if fault else f"{name}: ok", "red" if fault else None)
+        failed |= bool(fault)
     raise typer.Exit(int(failed))
 
 

@@ -1,6 +1,7 @@
 """Augmentation as boxes: (top, left, height, width, flip) in a stored image's pixels, one for each sample."""
 
 import math
+from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Literal
 
@@ -55,14 +56,13 @@ class Augmentation:
         return boxes
 
 
-def cut_batch(images: Tensor, rows: Tensor, boxes: Tensor, border: str, out: Tensor) -> None:
-    """Fill `out` [B, C, h, w] with box b of image `rows[b]`, resampled bilinearly, in [0, 1]."""
+def batch_cutter(images: Tensor, rows: Tensor, boxes: Tensor, border: str, out: Tensor) -> Callable[[int], None]:
+    """For a step, fill `out` [B, C, h, w] with `boxes[step, b]` of image `rows[step, b]`, bilinearly, in [0, 1]."""
     if uses_triton(out.device):
-        from ..kernels.cut_batch import cut_batch as fused
+        from ..kernels.cut_batch import bound_cut_batch
 
-        fused(images, rows, boxes, border, out)
-    else:
-        cut_with_torch(images, rows, boxes, border, out)
+        return bound_cut_batch(images, rows, boxes, border, out)
+    return lambda step: cut_with_torch(images, rows[step], boxes[step], border, out)
 
 
 def cut_with_torch(images: Tensor, rows: Tensor, boxes: Tensor, border: str, out: Tensor) -> None:

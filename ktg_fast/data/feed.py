@@ -3,7 +3,7 @@
 from collections import deque
 from collections.abc import Callable, Iterator
 from concurrent.futures import Future, ThreadPoolExecutor
-from functools import partial
+from functools import cache, partial
 
 import numpy as np
 import torch
@@ -11,7 +11,7 @@ from torch import Tensor
 
 from ..hardware import free_memory, upload
 from ..seeding import derive_seed
-from .augment import Augmentation, cut_batch
+from .augment import Augmentation, batch_cutter
 from .dataset import Split
 
 Fill = Callable[[Tensor, Tensor | None], None]  # writes a batch's images and, if asked, its labels
@@ -33,15 +33,15 @@ class DeviceImages:
         on_host = torch.from_numpy(rows)
         chosen, places = upload(on_host, self.device), upload(torch.from_numpy(boxes), self.device)
         labels = self.labels[chosen]
-        in_order = torch.arange(rows.shape[1], device=self.device)
+        in_order = torch.arange(rows.shape[1], device=self.device)[None]
+        cutter = cache(partial(batch_cutter, self.images, chosen, places, border))
 
         def fill(step: int, fetched: Future[Tensor] | None, images_out: Tensor, labels_out: Tensor | None) -> None:
             if fetched is None:
-                cut_batch(self.images, chosen[step], places[step], border, images_out)
+                cutter(images_out)(step)
             else:
-                cut_batch(
-                    fetched.result().to(self.device, non_blocking=True), in_order, places[step], border, images_out
-                )
+                batch = fetched.result().to(self.device, non_blocking=True)
+                batch_cutter(batch, in_order, places[step, None], border, images_out)(0)
             if labels_out is not None:
                 labels_out.copy_(labels[step])
 
@@ -89,6 +89,3 @@ class Feed:
 
     def evaluation(self) -> Iterator[Fill]:
         return self.stored.batches(*self.evaluation_plan(), self.augmentation.border(training=False))
-
-    def labels(self) -> Tensor:
-        return self.stored.labels[torch.from_numpy(self.split.rows).to(self.stored.device)]

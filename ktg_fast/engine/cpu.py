@@ -3,13 +3,14 @@
 import threading
 from collections.abc import Callable, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
+from contextlib import AbstractContextManager
 from typing import Any
 
 import torch
 from torch import nn
 
 from ..seeding import seeded
-from .executor import Event, Seeded, Stream, Work, marked
+from .executor import Event, Replay, Stream, Work, run_marked
 
 _SETTING_THREADS = threading.Lock()
 
@@ -25,7 +26,8 @@ def _use_threads(count: int) -> None:
 
 
 class ThreadStream:
-    def __init__(self, threads: int) -> None:
+    def __init__(self, threads: int, idle: list["ThreadStream"]) -> None:
+        self._idle = idle
         self._worker = ThreadPoolExecutor(1, "ktg-stream", _use_threads, (threads,))
         self._error: BaseException | None = None
 
@@ -41,7 +43,7 @@ class ThreadStream:
             raise self._error
 
     def run(self, name: str, work: Callable[..., None], *args: Any) -> None:
-        self._worker.submit(self._guarded, marked(name)(work), *args)
+        self._worker.submit(self._guarded, run_marked, name, work, *args)
 
     def record(self) -> Future[None]:
         return self._worker.submit(self._report)
@@ -53,15 +55,19 @@ class ThreadStream:
         """The caller's operators have run by the time that they return."""
 
     def close(self) -> None:
-        self._worker.shutdown()
+        """A thread keeps oneDNN's caches, so it is used again. It ends with its executor."""
+        if self._error is None:
+            self._idle.append(self)
+        else:
+            self._worker.shutdown()
 
 
 class CallerStream:
     """Runs work at once. In another thread it would need a second OpenMP team, and then neither team spins."""
 
     def run(self, name: str, work: Callable[..., None], *args: Any) -> None:
-        with marked(name), torch.autocast("cpu", enabled=False):  # the caller's autocast must not reach the loss
-            work(*args)
+        with torch.autocast("cpu", enabled=False):  # the caller's autocast must not reach the loss
+            run_marked(name, work, *args)
 
     def record(self) -> Future[None]:
         done: Future[None] = Future()
@@ -79,22 +85,28 @@ class CallerStream:
 
 
 class CpuExecutor:
-    captures, loss_backend = False, "auto"
+    captures, compiles, loss_backend = False, False, "auto"
 
     def __init__(self, threads_per_node: int | None = 1) -> None:
         """With None, nodes take turns, each with every core."""
         self.device, self.threads_per_node = torch.device("cpu"), threads_per_node
+        self._idle: dict[bool, list[ThreadStream]] = {True: [], False: []}  # by `for_lane`
+
+    def __del__(self) -> None:
+        for streams in self._idle.values():
+            streams.clear()
 
     def stream(self, for_lane: bool = False) -> Stream:
         if self.threads_per_node is None:
             return CallerStream()
-        return ThreadStream(1 if for_lane else self.threads_per_node)
+        idle = self._idle[for_lane]
+        return idle.pop() if idle else ThreadStream(1 if for_lane else self.threads_per_node, idle)
 
-    def randomness(self) -> Seeded:
-        return seeded  # one global generator, so forward passes that draw from it take turns
+    def seeded(self, seed: int) -> AbstractContextManager[None]:
+        return seeded(seed)  # one global generator, so forward passes that draw from it take turns
 
     def compile(self, blocks: Sequence[nn.Module]) -> None:
-        """Compiled blocks are slower than PyTorch's own kernels here."""
+        raise NotImplementedError("compiled blocks are slower than PyTorch's own kernels here")
 
-    def capture(self, stream: Stream, passes: Sequence[Work], seeded: Seeded) -> list[Work]:
-        return list(passes)
+    def capture(self, passes: Sequence[Work]) -> list[Replay]:
+        raise NotImplementedError("a CPU has no graphs to replay")

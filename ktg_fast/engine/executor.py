@@ -1,7 +1,7 @@
 """All that differs between a GPU and a CPU: streams, events, randomness and capture."""
 
-from collections.abc import Callable, Iterator, Sequence
-from contextlib import AbstractContextManager, contextmanager
+from collections.abc import Callable, Sequence
+from contextlib import AbstractContextManager
 from typing import Any, Protocol
 
 import torch
@@ -13,7 +13,7 @@ except ImportError:  # it has no builds for macOS
     nvtx = None
 
 Work = Callable[[], None]
-Seeded = Callable[[int], AbstractContextManager[None]]
+Replay = Callable[[int | None], None]  # takes the seed of its random numbers, or None to go on from the last
 
 
 class Event(Protocol):
@@ -37,36 +37,38 @@ class Stream(Protocol):
     def follow_caller(self) -> None:
         """Wait for the tensor work that the calling thread has issued outside any stream."""
 
-    def close(self) -> None: ...
+    def close(self) -> None:
+        """Give the stream back, once its work is done."""
 
 
 class Executor(Protocol):
     device: torch.device
     captures: bool
+    compiles: bool
     loss_backend: str
 
-    def stream(self, for_lane: bool = False) -> Stream: ...
+    def stream(self, for_lane: bool = False) -> Stream:
+        """One that nobody else holds, while there is one."""
 
-    def randomness(self) -> Seeded:
-        """A source of random numbers for one slot. Work inside `seeded(seed)` draws from it alone."""
+    def seeded(self, seed: int) -> AbstractContextManager[None]:
+        """Uncaptured work inside draws its random numbers from `seed` alone."""
 
     def compile(self, blocks: Sequence[nn.Module]) -> None: ...
 
-    def capture(self, stream: Stream, passes: Sequence[Work], seeded: Seeded) -> list[Work]:
+    def capture(self, passes: Sequence[Work]) -> list[Replay]:
         """Warm `passes` up, in order, and return a replay of each. That really trains, so load the weights after."""
 
 
-@contextmanager
-def marked(name: str) -> Iterator[None]:
-    """A range in Nsight Systems and, while it is on, in PyTorch's profiler."""
+def run_marked(name: str, work: Callable[..., None], *args: Any) -> None:
+    """As a range in Nsight Systems and, while it is on, in PyTorch's profiler."""
     if nvtx:
         nvtx.push_range(name, domain="ktg_fast")
     try:
         if torch.autograd.profiler._is_profiler_enabled:
             with torch.profiler.record_function(name):
-                yield
+                work(*args)
         else:
-            yield
+            work(*args)
     finally:
         if nvtx:
             nvtx.pop_range(domain="ktg_fast")

@@ -1,6 +1,7 @@
 """`Engine`: the training step, for callers who bring their own modules and batches."""
 
 import logging
+import weakref
 from collections import deque
 from collections.abc import Mapping, Sequence
 from contextlib import suppress
@@ -12,13 +13,14 @@ from torch import Tensor, nn
 from ..data.feed import Fill
 from ..errors import InputError, unknown
 from ..graph import Graph, Optimization
-from ..hardware import pick_device, pick_precision
+from ..hardware import exact_fp32, pick_device, pick_precision
 from ..loss.module import check_label_range
 from ..models import Network, probe
 from ..seeding import derive_seed
+from .devices import executor_for
 from .executor import Event, Executor
 from .lane import Lane, filling
-from .pool import executor_for, explain_slowness, slot_specs
+from .pool import explain_slowness, slot_specs
 from .slot import Batches, Slot
 
 log = logging.getLogger(__name__)
@@ -41,6 +43,7 @@ class Engine:
         device: str | torch.device = "auto",
         precision: str = "auto",
         seed: int = 0,
+        verify: bool = True,
         executor: Executor | None = None,
     ) -> None:
         modules = _by_name(graph, modules)
@@ -53,7 +56,7 @@ class Engine:
         size, chosen = len(example), pick_precision(precision, self.device)
         self._batches = Batches(tuple(example.shape[1:]), size, size, chosen, example.dtype)
 
-        networks, models = {name: Network(module).to(self.device) for name, module in modules.items()}, {}
+        networks, models = {name: Network(module).moved_to(self.device) for name, module in modules.items()}, {}
         for name, node in graph.nodes.items():
             try:
                 traits = probe(networks[name], example[:2].to(self.device), node.layer)
@@ -65,13 +68,15 @@ class Engine:
             raise InputError(f"the nodes' class counts differ: {counts}")
         self._classes = counts[graph.names[0]]
         specs = slot_specs(graph, models, self._options)
-        executor = executor or executor_for(self.device, specs)
-        slots = [
-            Slot(spec, networks[n], self._batches, executor, True) for n, spec in zip(graph.names, specs, strict=True)
-        ]
+        executor = executor or executor_for(self.device, chosen, specs, compiles=False, verify=verify)
+        with exact_fp32(chosen):
+            slots = [
+                Slot(s, networks[n], self._batches, executor, True) for n, s in zip(graph.names, specs, strict=True)
+            ]
         for reason in filter(None, (explain_slowness(slot, executor) for slot in slots)):
             log.warning("%s", reason)
         self._lane = Lane(graph, slots, executor, common.label_smoothing)
+        self._give_streams_back = weakref.finalize(self, self._lane.close)
         self._readings = torch.zeros(self._lane.width, device=self.device)
         self._in_flight: deque[tuple[Event, Fill]] = deque()  # each keeps its batch alive
 
@@ -90,7 +95,8 @@ class Engine:
         seeds = [derive_seed(self._seed, node, self._steps) for node in range(len(rates))]
         self._steps += 1
         fill = self._staged(inputs, labels)
-        self._keep(self._lane.step(fill, progress, rates, seeds, self._readings), fill)
+        with exact_fp32(self._batches.precision):
+            self._keep(self._lane.step(fill, progress, rates, seeds, self._readings), fill)
 
     def losses(self) -> Tensor:
         """The last step's loss on each edge, in file order."""
@@ -105,7 +111,8 @@ class Engine:
         for start in range(0, len(inputs), self._batches.size):
             part = slice(start, start + self._batches.size)
             fill = self._staged(inputs[part], None)
-            self._keep(self._lane.evaluate(fill, {node: out[part] for node, out in enumerate(logits)}), fill)
+            with exact_fp32(self._batches.precision):
+                self._keep(self._lane.evaluate(fill, {node: out[part] for node, out in enumerate(logits)}), fill)
         self.wait()
         return torch.stack(logits)
 
@@ -117,8 +124,7 @@ class Engine:
         try:
             self.wait()
         finally:
-            for stream in (self._lane.stream, *(slot.stream for slot in self._lane.slots)):
-                stream.close()
+            self._give_streams_back()
 
     def __enter__(self) -> Self:
         return self

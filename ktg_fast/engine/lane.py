@@ -1,4 +1,4 @@
-"""A lane: one graph on its slots, with a stream of its own for the batch and the loss.
+"""A lane: one graph on its slots, with a stream for each, and one for the batch and the loss.
 
     batch ──┬─ slot: forward ─┐        ┌─ slot: backward and update
             ├─ slot: forward ─┼─ loss ─┼─ slot: backward and update
@@ -43,7 +43,6 @@ class Lane:
         self.loss = GraphLoss(graph, executor.loss_backend, label_smoothing)
         self.width = len(graph.edges) + len(slots) + 1  # of a step's readings: edges' losses, then accuracies
         device, batches = executor.device, slots[0].batches
-        self._backend = self.loss.on(device)
         self._through_autograd = graph.has_own_losses
         self._names = graph.names
         self.inputs, self.evaluation_inputs = map(torch.zeros_like, (slots[0].inputs, slots[0].evaluation_inputs))
@@ -65,7 +64,23 @@ class Lane:
             progress=torch.zeros((), dtype=torch.float32, device=device),
             aux_nodes=tuple(n for kind, n in routes if kind == 1),
         )
-        self.stream = executor.stream(for_lane=True)
+        self._graded = self.loss.on(device).bind(self._batch)
+        self._executor = executor
+        self._take_streams()
+
+    def _take_streams(self) -> None:
+        self.stream = self._executor.stream(for_lane=True)
+        self._streams = [self._executor.stream() for _ in self.slots]
+
+    def close(self) -> None:
+        """Call it after a `join` has passed."""
+        for stream in (self.stream, *reversed(self._streams)):
+            stream.close()
+
+    def renew_streams(self) -> None:
+        """After a `join` has passed, leave any stream that is shared for one that has since become idle."""
+        self.close()
+        self._take_streams()
 
     def step(
         self, fill: Fill, progress: float, rates: Sequence[float], seeds: Sequence[int], readings: Tensor
@@ -78,10 +93,10 @@ class Lane:
         self._fan_out("forward", [(n, slot.forward, (self.inputs, seeds[n])) for n, slot in enumerate(self.slots)])
         self.stream.run("loss", self._grade, progress, readings)
         graded = self.stream.record()
-        for name, slot, rate in zip(self._names, self.slots, rates, strict=True):
+        for name, slot, stream, rate in zip(self._names, self.slots, self._streams, rates, strict=True):
             if slot.trained:
-                slot.stream.wait(graded)
-                slot.stream.run(f"backward {name}", slot.backward, rate)
+                stream.wait(graded)
+                stream.run(f"backward {name}", slot.backward, rate)
         return graded
 
     def evaluate(self, fill: Fill, outs: Mapping[int, Tensor]) -> Event:
@@ -94,14 +109,14 @@ class Lane:
 
     def join(self) -> Event:
         """An event after everything enqueued so far."""
-        for slot in self.slots:
-            self.stream.wait(slot.stream.record())
+        for stream in self._streams:
+            self.stream.wait(stream.record())
         return self.stream.record()
 
     def _fan_out(self, phase: str, calls: Iterable[tuple[int, Callable[..., None], tuple]]) -> None:
         ready = self.stream.record()
         for n, work, arguments in calls:
-            stream = self.slots[n].stream
+            stream = self._streams[n]
             stream.wait(ready)
             stream.run(f"{phase} {self._names[n]}", work, *arguments)
             self.stream.wait(stream.record())
@@ -109,7 +124,7 @@ class Lane:
     def _grade(self, progress: float, readings: Tensor) -> None:
         self._batch.progress.fill_(progress)
         torch._foreach_copy_(self._rows, self._outputs)
-        graded = self._backend.grade(self._batch)
+        graded = self._graded()
         gradients = graded.logits if graded.shared is None else graded.logits + graded.shared, graded.aux, graded.maps
         torch._foreach_copy_(self._gradients, [_present(gradients[kind])[n] for kind, n in self._returns])
         readings.copy_(graded.readings)

@@ -1,10 +1,10 @@
-"""A slot: one model with its optimizer, its stream, its fixed buffers and its replayed passes."""
+"""A slot: one model with its optimizer, its fixed buffers and its replayed passes."""
 
 import logging
-from collections import Counter
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from contextlib import AbstractContextManager, nullcontext
 from dataclasses import dataclass
+from functools import partial
 
 import torch
 from torch import Tensor, nn
@@ -16,7 +16,9 @@ from ..loss.maps import pooled
 from ..models import Network, NodeOutputs, Traits
 from ..models.folding import Folding
 from ..models.network import as_grid
-from .executor import Executor, Work
+from .batched import batched
+from .compiling import repeated_blocks
+from .executor import Executor, Replay, Work
 from .updater import Updater
 
 log = logging.getLogger(__name__)
@@ -49,6 +51,7 @@ class SlotSpec:
     map_size: tuple[int, int] | None = None  # None where no attention edge touches the node
     power: float = 2.0
     through_autograd: bool = False  # own losses may read anything, so nothing is captured
+    compiled: bool = False
 
 
 class Slot:
@@ -61,7 +64,7 @@ class Slot:
         device, traits = executor.device, spec.traits
         plain = borrowed or self.trained or spec.batch_stats or spec.through_autograd
         self._folding = Folding(network.module, () if plain else traits.foldable)
-        network.to(device).arrange(traits.layout)
+        network.moved_to(device).arrange(traits.layout)
         for parameter in network.parameters() if borrowed else ():
             _forget_accumulator(parameter)
         self.updater = None
@@ -78,32 +81,32 @@ class Slot:
         self.evaluation_logits = torch.zeros(batches.evaluation_size, traits.classes, device=device)
         shapes = (traits.classes,), (traits.classes,) if traits.aux and self.trained else None, spec.map_size
         self.outputs: Buffers = tuple(shape and torch.zeros(batches.size, *shape, device=device) for shape in shapes)
+        self.logits: Tensor = self.outputs[0]  # type: ignore[assignment]
         self.gradients: Buffers = tuple(None if out is None else torch.zeros_like(out) for out in self.outputs)
 
-        self.stream, self.seeded = executor.stream(), executor.randomness()
+        self.seeded = executor.seeded
+        self._calls: dict[bool, Callable[..., NodeOutputs]] = {True: network, False: network}  # by `training`
         before = {key: value.clone() for key, value in self.weights().items()} if borrowed else None
-        self._forward, self._evaluate, self._backward = self._captured(executor, may_compile=not borrowed)
+        self._forward, self._evaluate, self._backward = self._replays(executor)
         if before is not None:
             self.load(before)
 
-    # What a lane enqueues on the slot's stream.
+    # What a lane enqueues for the slot.
 
     def forward(self, inputs: Tensor, seed: int) -> None:
         self.inputs.copy_(inputs)
-        with self.randomness(seed):
-            self._forward()
+        self._forward(seed)
 
     def backward(self, rate: float) -> None:
         assert self.updater is not None
         self.updater.set_rate(rate)
-        self._backward()
+        self._backward(None)
         if not self.updater.replayable:
             self.updater.step()
 
     def evaluate(self, inputs: Tensor, out: Tensor) -> None:
         self.evaluation_inputs.copy_(inputs)
-        with self.randomness(0):
-            self._evaluate()
+        self._evaluate(0)
         out.copy_(self.evaluation_logits[: len(out)])
 
     # The three passes. Each reads and writes fixed buffers only.
@@ -138,7 +141,7 @@ class Slot:
         reduced = self.batches.precision != torch.float32
         with torch.set_grad_enabled(training and self.trained):
             with torch.autocast(inputs.device.type, torch.bfloat16, enabled=reduced, cache_enabled=False):
-                outputs = self.network(inputs, layer)
+                outputs = self._calls[training](inputs, layer)
             if not wants_map:
                 return outputs, None
             assert spec.map_size is not None
@@ -154,22 +157,39 @@ class Slot:
                 if isinstance(module, nn.modules.batchnorm._BatchNorm) and module.running_mean is not None:
                     module.training, module.track_running_stats = training, not training
 
-    def randomness(self, seed: int) -> AbstractContextManager[None]:
-        return self.seeded(seed) if self.spec.traits.stochastic else nullcontext()
+    def randomness(self, seed: int | None) -> AbstractContextManager[None]:
+        return self.seeded(seed) if seed is not None and self.spec.traits.stochastic else nullcontext()
 
-    def _captured(self, executor: Executor, may_compile: bool) -> tuple[Work, Work, Work]:
+    def _uncaptured(self, work: Work, seed: int | None) -> None:
+        with self.randomness(seed):
+            work()
+
+    def _replays(self, executor: Executor) -> tuple[Replay, Replay, Replay]:
         passes = [self._forward_pass, *([self._backward_pass] if self.trained else []), self._evaluation_pass]
         if executor.captures and not self.spec.through_autograd and not self.spec.traits.obstacle:
-            blocks = _repeated_blocks(self.network.module, self.spec) if may_compile else []
-            executor.compile(blocks)
-            try:
-                passes = executor.capture(self.stream, passes, self.seeded)
-            except torch._dynamo.exc.TorchDynamoException as error:  # raised by the warm-up, before any capture
-                log.warning("%s is slower because it cannot be compiled: %s", self.spec.name, first_line(error))
-                for block in blocks:
-                    block._compiled_call_impl = None
-                passes = executor.capture(self.stream, passes, self.seeded)
-        return passes[0], passes[-1], passes[1]
+            replays = self._captured(executor, passes)
+        else:
+            replays = [partial(self._uncaptured, work) for work in passes]
+        return replays[0], replays[-1], replays[1]
+
+    def _captured(self, executor: Executor, passes: list[Work]) -> list[Replay]:
+        spec = self.spec
+        with self.randomness(0):
+            self._calls = {
+                training: batched(self.network, partial(self.compute, self.inputs[:2], training))
+                for training in (True, False)
+            }
+        if not (spec.compiled and executor.compiles):
+            return executor.capture(passes)
+        tap = spec.traits.layer if spec.map_size and not spec.traits.own_map else None
+        executor.compile(blocks := repeated_blocks(self.network.module, tap))
+        try:
+            return executor.capture(passes)
+        except torch._dynamo.exc.TorchDynamoException as error:  # raised by the warm-up, before any capture
+            log.warning("%s is slower because it cannot be compiled: %s", spec.name, first_line(error))
+            for block in blocks:
+                block._compiled_call_impl = None
+            return executor.capture(passes)
 
     # State. The caller's stream does this, while the slot is idle.
 
@@ -208,16 +228,3 @@ def node_map(outputs: NodeOutputs, traits: Traits, power: float) -> Tensor:
     grid = None if outputs.features is None else as_grid(outputs.features)
     assert grid is not None
     return attention_map(grid, power)
-
-
-def _repeated_blocks(module: nn.Module, spec: SlotSpec) -> list[nn.Module]:
-    """The outermost composite modules whose class recurs. One that holds the tap stays eager, for its hook."""
-    containers = nn.Sequential, nn.ModuleList, nn.ModuleDict
-    composite = {n: m for n, m in module.named_modules() if n and any(m.children()) and not isinstance(m, containers)}
-    counts = Counter(map(type, composite.values()))
-    tap = f"{spec.traits.layer}." if spec.map_size and not spec.traits.own_map else ""
-    chosen: list[str] = []
-    for name, block in composite.items():
-        if counts[type(block)] > 1 and not tap.startswith(f"{name}.") and not name.startswith(tuple(chosen)):
-            chosen.append(f"{name}.")
-    return [composite[name[:-1]] for name in chosen]

@@ -1,5 +1,6 @@
 """What the two back ends take and give."""
 
+from collections.abc import Callable
 from typing import Any, NamedTuple, Protocol
 
 import torch
@@ -35,6 +36,9 @@ class Graded(NamedTuple):
 class Backend(Protocol):
     def grade(self, inputs: LossInputs) -> Graded:
         """`inputs` must be detached."""
+
+    def bind(self, inputs: LossInputs) -> Callable[[], Graded]:
+        """`grade` for buffers that are filled anew each step. It may reuse its outputs, and leave `per_node` empty."""
 
 
 class WithGradients(torch.autograd.Function):

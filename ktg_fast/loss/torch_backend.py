@@ -2,6 +2,7 @@
 
 from collections import defaultdict
 from collections.abc import Callable, Sequence
+from functools import partial
 from typing import Any, NamedTuple
 
 import torch
@@ -93,6 +94,9 @@ class TorchBackend:
             if device == "mps" or not any(d < least for sums, at in distances for d in sums.take(at).tolist()):
                 return graded
         return self._grade(inputs, torch.float64)[0]
+
+    def bind(self, inputs: LossInputs) -> Callable[[], Graded]:
+        return partial(self.grade, inputs)
 
     def _grade(self, inputs: LossInputs, dtype: torch.dtype) -> tuple[Graded, list[tuple[Tensor, Tensor]]]:
         nodes, labels = self.nodes, inputs.labels.view(-1, 1, 1)

@@ -1,13 +1,14 @@
 """The loss through the fused kernel: a graph becomes a table on the device."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import torch
+from torch import Tensor
 
 from ..graph import ENSEMBLE, GATES, LABEL, Graph
 from ..kernels import table as t
-from ..kernels.graph_loss import graph_loss
+from ..kernels.graph_loss import bound_graph_loss, graph_loss
 from .backend import Graded, LossInputs, ensemble_shares, needs_correct, uses_ensemble
 
 _DIRECTIONS = {"none": 0, "closer": t.CLOSER.value, "apart": t.APART.value}
@@ -61,15 +62,41 @@ class TritonBackend:
         self.absent = torch.tensor(absent, device=device) if any(absent) else None
 
     def grade(self, inputs: LossInputs) -> Graded:
+        per_sample, *gradients = graph_loss(*self._arguments(inputs, self._scheduled(inputs.progress)))
+        sums = per_sample.sum(-1)
+        per_node = sums[:, : len(sums) + _NODE_COLUMNS].sum(1)
+        return Graded(per_node, self._readings(sums), *_present(gradients), self.shares)
+
+    def bind(self, inputs: LossInputs) -> Callable[[], Graded]:
+        table = self.table.clone()
+        launch, (per_sample, *gradients) = bound_graph_loss(*self._arguments(inputs, table))
+        (logits, aux, maps, shared), per_node = _present(gradients), table.new_empty(0)
+
+        def graded() -> Graded:
+            if self.schedules:
+                table.copy_(self._scheduled(inputs.progress))
+            if maps is not None:
+                maps.zero_()
+            launch()
+            return Graded(per_node, self._readings(per_sample.sum(-1)), logits, aux, maps, shared, self.shares)
+
+        return graded
+
+    def _scheduled(self, progress: Tensor) -> Tensor:
         table = self.table
         for place, weight, schedule in self.schedules:
-            table = table.index_add(0, place, table.new_ones(1) * weight * schedule(inputs.progress))
+            table = table.index_add(0, place, table.new_ones(1) * weight * schedule(progress))
+        return table
+
+    def _arguments(self, inputs: LossInputs, table: Tensor) -> tuple[Any, ...]:
         aux_nodes = sum(1 << node for node in inputs.aux_nodes)
-        per_sample, logits, *optional = graph_loss(
-            *inputs[:4], table, self.windows, inputs.progress, aux_nodes, *self.flags
-        )
-        sums = per_sample.sum(-1)
+        return *inputs[:4], table, self.windows, inputs.progress, aux_nodes, *self.flags
+
+    def _readings(self, sums: Tensor) -> Tensor:
         readings = sums.take(self.places)
-        readings = readings if self.absent is None else readings.masked_fill(self.absent, 0)
-        aux, maps, shared = (gradient if gradient.numel() else None for gradient in optional)
-        return Graded(sums[:, : len(sums) + _NODE_COLUMNS].sum(1), readings, logits, aux, maps, shared, self.shares)
+        return readings if self.absent is None else readings.masked_fill(self.absent, 0)
+
+
+def _present(gradients: Sequence[Tensor]) -> tuple[Tensor, Tensor | None, Tensor | None, Tensor | None]:
+    aux, maps, shared = (gradient if gradient.numel() else None for gradient in gradients[1:])
+    return gradients[0], aux, maps, shared

@@ -42,6 +42,12 @@ class Network(nn.Module):
             value = None if values is None else torch.tensor(values)[:, None, None]
             self.register_buffer(name, value, persistent=False)
 
+    def moved_to(self, device: torch.device) -> "Network":
+        """Unlike .to(device), this also takes along the tensors that modules hold as plain attributes."""
+        for module in self.to(device).modules():
+            vars(module).update({name: x.to(device) for name, x in vars(module).items() if isinstance(x, Tensor)})
+        return self
+
     def arrange(self, layout: torch.memory_format) -> None:
         """Unlike .to(memory_format=…), this leaves alone the weights of 3-d convolutions, which have no such layout."""
         for parameter in self.parameters():

@@ -1,7 +1,5 @@
 """Learn what a model returns, and whether it can be replayed, by running it on a tiny batch."""
 
-import pickle
-import random
 from collections import Counter
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
@@ -9,19 +7,15 @@ from dataclasses import dataclass
 from functools import partial
 from typing import Any
 
-import numpy as np
 import torch
 from torch import Tensor, nn
-from torch.overrides import TorchFunctionMode
-from torch.utils._python_dispatch import TorchDispatchMode
-from torch.utils._pytree import tree_leaves
 
 from ..errors import InputError, first_line, unknown
 from ..files import digest
 from ..seeding import seeded
 from .network import Network, NodeOutputs, as_grid
+from .replayable import Operators, watching
 
-_HOST_READS = {"item", "tolist", "numpy", "cpu", "__array__", "__bool__", "__int__", "__float__", "__index__"}
 _POOLS = (nn.AdaptiveAvgPool2d, nn.AdaptiveMaxPool2d)
 
 
@@ -44,45 +38,8 @@ class Traits:
         return torch.channels_last if self.channels_last else torch.contiguous_format
 
 
-class _Operators(TorchDispatchMode):
-    def __init__(self) -> None:
-        super().__init__()
-        self.trace: list[str] = []
-        self.obstacles: list[str] = []
-        self.stochastic = False
-
-    def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        leaves = [x for x in tree_leaves((args, kwargs)) if isinstance(x, Tensor | int | float | str)]
-        self.trace.append(f"{func}{[tuple(x.shape) if isinstance(x, Tensor) else x for x in leaves]}")
-        self.stochastic |= torch.Tag.nondeterministic_seeded in func.tags
-        if torch.Tag.data_dependent_output in func.tags:
-            self.obstacles.append("it reads a tensor's value on the host")
-        elif torch.Tag.dynamic_output_shape in func.tags:
-            by_position = func is torch.ops.aten.index.Tensor and not any(
-                index is not None and index.dtype == torch.bool for index in args[1]
-            )
-            if not by_position:
-                self.obstacles.append(f"the shape of {func} depends on the data")
-        elif func is torch.ops.aten.lift_fresh.default:
-            self.obstacles.append("it builds a tensor from host data")
-        return func(*args, **(kwargs or {}))
-
-
-class _HostReads(TorchFunctionMode):
-    """On the CPU, .tolist() and .numpy() run no operator."""
-
-    def __init__(self, obstacles: list[str]) -> None:
-        super().__init__()
-        self.obstacles = obstacles
-
-    def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        if getattr(func, "__name__", "") in _HOST_READS:
-            self.obstacles.append(f"it reads a tensor on the host ({func.__name__})")
-        return func(*args, **(kwargs or {}))
-
-
 def probe(network: Network, example: Tensor, layer: str | None = None) -> Traits:
-    """Run `network` on a batch of two or more. Its weights, statistics and mode are left as they were."""
+    """Run `network` on a batch of two or more. Its weights, statistics and attributes are left as they were."""
     if layer is not None and layer not in (names := dict(network.module.named_modules())):
         raise InputError("layer: " + unknown("layer", layer, filter(None, names)))
     failure = None
@@ -107,7 +64,7 @@ def probe(network: Network, example: Tensor, layer: str | None = None) -> Traits
 
 @contextmanager
 def _restoring(network: Network) -> Iterator[None]:
-    modes = [(module, module.training) for module in network.modules()]
+    attributes = [(module, dict(vars(module))) for module in network.modules()]
     buffers = {name: buffer.clone() for name, buffer in network.named_buffers()}
     weights = [(parameter, parameter.data) for parameter in network.parameters()]
     try:
@@ -115,43 +72,41 @@ def _restoring(network: Network) -> Iterator[None]:
     finally:
         for parameter, data in weights:
             parameter.data = data
-        for module, mode in modes:
-            module.training = mode
+        for module, values in attributes:
+            vars(module).clear()
+            vars(module).update(values)
         with torch.no_grad():
             for name, buffer in buffers.items():
                 network.get_buffer(name).copy_(buffer)
 
 
-def _host_generators() -> object:
-    return random.getstate(), pickle.dumps(np.random.get_state())
-
-
 def _probe(network: Network, example: Tensor, layer: str | None, layout: torch.memory_format) -> Traits:
-    buffers, generators = list(network.buffers()), _host_generators()
-    first, second, evaluation = _Operators(), _Operators(), _Operators()
-    obstacles = first.obstacles = second.obstacles = evaluation.obstacles
     network.train()
-    for operators in (first, second):
-        with operators, _HostReads(obstacles):
-            outputs: NodeOutputs = network(example.clone())
+    with watching(network, example.device) as first:
+        network(example.clone())
+    with watching(network, example.device) as second:
+        outputs: NodeOutputs = network(example.clone())
     logits = outputs.logits
     if logits.ndim != 2 or len(logits) != len(example):
         raise InputError(f"returns shape {list(logits.shape)} for a batch of {len(example)}; logits are [B, C]")
     if outputs.aux is not None and outputs.aux.shape != logits.shape:
         raise InputError(f"its auxiliary logits have shape {list(outputs.aux.shape)}, unlike its logits")
-    if logits.requires_grad:
-        with evaluation:
+    with Operators(None) as backward:
+        if logits.requires_grad:
             torch.autograd.grad(logits.sum(), [p for p in network.parameters() if p.requires_grad], allow_unused=True)
-    evaluation.trace.clear()
-    with evaluation, _HostReads(obstacles):
-        layers = _Layers(network.eval(), example)
+    with watching(network.eval(), example.device) as evaluation:
+        layers = _Layers(network, example)
 
-    if draws_on_host := _host_generators() != generators:
-        obstacles.append("it draws random numbers in Python")
+    passes = first, second, backward, evaluation
+    obstacles = [obstacle for watched in passes for obstacle in watched.obstacles]
     if first.trace != second.trace:
         obstacles.append("it runs other operators from one call to the next")
-    if any(old is not new for old, new in zip(buffers, network.buffers(), strict=False)):
-        obstacles.append("it replaces a buffer instead of updating it in place")
+    changed = second.changed  # a first call may fill a cache
+    if evaluation.changed:
+        with watching(network, example.device) as again:
+            network(example.clone())
+        changed += again.changed
+    obstacles += [f"it changes {name} from one call to the next" for name in changed]
 
     own_map = outputs.attention is not None and layer is None
     if layer is None:
@@ -165,7 +120,7 @@ def _probe(network: Network, example: Tensor, layer: str | None, layout: torch.m
         layer=layer,
         map_size=_size(outputs.attention) if own_map else dict(layers.grids).get(layer or ""),
         channels_last=layout == torch.channels_last,
-        stochastic=first.stochastic or evaluation.stochastic or draws_on_host,
+        stochastic=any(watched.stochastic for watched in passes),
         obstacle=obstacles[0] if obstacles else None,
         foldable=tuple(pair for pair in layers.foldable() if pair[0] != layer),
         values=layers.values // len(example),

@@ -22,7 +22,7 @@ from ..training.settings import Settings
 from ..training.setup import Setup
 from ..training.stages import graph_identity
 from .space import LOSSES, PAPER_MODELS, Space, useful_part
-from .strategy import Strategy
+from .strategy import PAPER_TRIALS, Strategy
 
 SpaceLike = Space | Mapping[str, Any] | PathLike
 Models = Sequence[str] | Mapping[str, Factory]
@@ -62,6 +62,7 @@ class Plan:
             models=own,
             allow_code=self.allow_code,
             validation=self.strategy.validation,
+            runs=self._runs(settings),
             teachers=teachers,
             callbacks=callbacks,
         )
@@ -71,6 +72,12 @@ class Plan:
             return setup, _checked(space, setup), first
         except InputError as error:
             raise InputError(f"{self.space}: {error}" if isinstance(self.space, str | Path) else str(error)) from error
+
+    def _runs(self, settings: Settings) -> float:
+        """About how many whole runs the search comes to. Under a time budget, take a run to last a minute."""
+        strategy, trials = self.strategy, self.strategy.trials or PAPER_TRIALS[settings.recipe]
+        runs = trials * strategy.mean_epochs(settings.epochs) / settings.epochs
+        return min(runs, strategy.minutes or runs) + strategy.leaders * strategy.reruns
 
     def _given_space(self) -> Space | None:
         if self.space is None:

@@ -15,11 +15,12 @@ from ..engine import Event, Lane, Slot
 from ..engine.front import STEPS_AHEAD
 from ..errors import Interrupted
 from ..graph import ENSEMBLE, Graph
-from ..loss.terms import ensemble_logits
+from ..hardware import memory_errors_alike
 from ..models.weights import State
 from ..seeding import derive_seed
 from . import readings as meaning
 from .checkpoint import Checkpoint, Snapshot
+from .evaluation import Evaluation, evaluated_nodes
 from .events import Ended, Epoch, Step
 from .scheduler import Task, waited
 from .setup import Setup
@@ -40,7 +41,7 @@ class Run:
 class Fitted:
     history: list[Epoch]
     weights: dict[str, State]  # empty if the run was ended early
-    predictions: dict[str, Tensor]
+    predictions: dict[str, Tensor]  # of each node, and of the ensemble
 
 
 def node_seeds(graph: Graph, seed: int) -> list[int]:
@@ -52,7 +53,7 @@ def node_seeds(graph: Graph, seed: int) -> list[int]:
 
 def fit(setup: Setup, run: Run) -> Task[Fitted]:
     try:
-        with open_lane(setup, run.graph) as lane:
+        with memory_errors_alike(), open_lane(setup, run.graph) as lane:
             fitting = _Fitting(setup, run, lane)  # named, so that its buffers outlive the lane's last work
             return (yield from fitting.epochs())
     finally:
@@ -75,10 +76,9 @@ def open_lane(setup: Setup, graph: Graph) -> Iterator[Lane]:
                 lane.join().result()
             except Exception:  # already on its way up; here it only says that the streams are spent
                 sound = False
-            lane.stream.close()
-        for slot in slots:
-            # A model that keeps state in Python would carry it into the next trial.
-            setup.pool.give_back(slot, reusable=sound and not slot.spec.traits.obstacle)
+            lane.close()
+        for slot in slots if sound else ():
+            setup.pool.give_back(slot)
 
 
 class _Fitting:
@@ -92,10 +92,7 @@ class _Fitting:
         self.checkpoint = Checkpoint(run.folder)
         self.step, self.history = 0, list[Epoch]()
 
-        shape = len(setup.held_out.split), len(setup.data.classes)
-        self.logits = {n: torch.empty(shape, device=setup.device) for n in self.graph.names}
-        self.labels = setup.held_out.labels()
-        self.measured = set[str]()
+        self.evaluation = Evaluation(self.graph, setup.held_out, len(setup.data.classes))
         self.starts = self._starts()
         self.size = sum(
             2 * v.nbytes for s, w in zip(lane.slots, self.starts, strict=True) if s.trained for v in w.values()
@@ -117,10 +114,11 @@ class _Fitting:
             epoch, started = len(self.history) + 1, time.monotonic()
             if self.graph.trained:
                 yield from self._train(epoch)
-            watched = self._watched(epoch)
-            if watched:
-                yield from self._evaluate(watched)
             yield from self._join()
+            meaning.check_finite(self.graph, self.readings.cpu(), epoch)
+            watched = evaluated_nodes(self.graph, epoch, self.last_epoch, self.run.rungs)
+            if watched:
+                yield from self._evaluate(watched, epoch)
             self.history.append(self._summary(epoch, watched, time.monotonic() - started))
             self.setup.emit(self.history[-1])
             if self.run.on_history and not (yield from self.run.on_history(self.history)):
@@ -131,7 +129,7 @@ class _Fitting:
             name: _copied(slot.weights() if slot.trained else start)
             for name, slot, start in zip(self.graph.names, self.lane.slots, self.starts, strict=True)
         }
-        return Fitted(self.history, weights, {name: logits.argmax(1).cpu() for name, logits in self.logits.items()})
+        return Fitted(self.history, weights, self.evaluation.predictions)
 
     def _rates(self, step: int) -> list[float]:
         return [options.rate(step, self.per_epoch, self.last_epoch) for options in self.options]
@@ -149,23 +147,13 @@ class _Fitting:
             self.setup.emit(Step(self.run.name, self.step, steps))
             yield from self._bounded(done, fill)
 
-    def _watched(self, epoch: int) -> tuple[str, ...]:
-        if self.run.rungs is None or epoch == self.last_epoch:
-            return self.graph.names
-        if epoch not in self.run.rungs:
-            return ()
-        return self.graph.members if self.graph.target == ENSEMBLE else (self.graph.target,)
-
-    def _evaluate(self, watched: tuple[str, ...]) -> Task[None]:
-        feed, names = self.setup.held_out, self.graph.names
-        changed = [names.index(name) for name in watched if name in self.graph.trained or name not in self.measured]
-        fills = feed.evaluation()
-        self.lane.stream.follow_caller()
-        for number, fill in enumerate(fills):
-            yield from self._stop_if_asked()
-            part = slice(number * feed.batch_size, (number + 1) * feed.batch_size)
-            yield from self._bounded(self.lane.evaluate(fill, {n: self.logits[names[n]][part] for n in changed}), fill)
-        self.measured.update(watched)
+    def _evaluate(self, watched: tuple[str, ...], epoch: int) -> Task[None]:
+        for batches in self.evaluation.chunks(watched, epoch):
+            self.lane.stream.follow_caller()
+            for fill, outs in batches:
+                yield from self._stop_if_asked()
+                yield from self._bounded(self.lane.evaluate(fill, outs), fill)
+            yield from self._join()
 
     def _stop_if_asked(self) -> Task[None]:
         if self.setup.stop.is_set():
@@ -182,17 +170,11 @@ class _Fitting:
     def _join(self) -> Task[None]:
         yield from waited(self.lane.join())
         self.in_flight.clear()
+        self.lane.renew_streams()
 
     def _summary(self, epoch: int, watched: tuple[str, ...], seconds: float) -> Epoch:
         graph, readings = self.graph, self.readings.cpu()
-        meaning.check_finite(graph, readings, epoch)
-        logits = {name: self.logits[name] for name in watched}
-        for name, values in logits.items():
-            if not values.isfinite().all():
-                raise meaning.diverged(name, epoch, "outputs are")
-        if logits.keys() >= set(graph.members) and (len(graph.nodes) > 1 or graph.target == ENSEMBLE):
-            logits[ENSEMBLE] = ensemble_logits(torch.stack([logits[m] for m in graph.members]), graph.ensemble.combine)
-        accuracy = {name: int((values.argmax(1) == self.labels).sum()) / len(values) for name, values in logits.items()}
+        accuracy = self.evaluation.accuracy() if watched else {}
         progress = (torch.arange(self.per_epoch) + 1 + (epoch - 1) * self.per_epoch) / (
             self.per_epoch * self.last_epoch
         )

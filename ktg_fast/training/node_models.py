@@ -6,7 +6,7 @@ import hashlib
 import logging
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
@@ -135,6 +135,11 @@ class NodeModels:
         example = torch.rand(2, *self._shape, generator=torch.Generator().manual_seed(0))
         try:
             traits = probe(template, example, layer)
+            if self._device.type != "cpu":  # only there does work on the host stand out
+                there = probe(build().moved_to(self._device), example.to(self._device), layer)
+                traits = replace(traits, obstacle=there.obstacle, stochastic=there.stochastic)
+        except torch.OutOfMemoryError:
+            raise InputError(f'model "{blueprint.name}": does not fit the free memory of {self._device}') from None
         except InputError as error:
             raise InputError(f'model "{blueprint.name}": {error}') from error
         if traits.classes != len(self._classes):

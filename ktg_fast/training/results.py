@@ -4,7 +4,7 @@ from pathlib import Path
 
 import torch
 
-from ..data.augment import CENTRE, cut_batch
+from ..data.augment import CENTRE, cut_with_torch
 from ..engine.slot import node_map
 from ..files import remove_scratch, write_record
 from ..graph import ENSEMBLE, Graph, Node
@@ -38,7 +38,7 @@ def write_result(setup: Setup, graph: Graph, seed: int, fitted: Fitted, folder: 
     for name, node in graph.nodes.items():
         write_weights(setup, weights_path(folder, name), name, node, fitted.weights[name])
     _write_samples(setup, graph, fitted, folder / SAMPLES)
-    accuracy, guesses, frozen = fitted.history[-1].nodes, list(fitted.predictions.values()), graph.frozen
+    accuracy, guesses, frozen = fitted.history[-1].nodes, [fitted.predictions[n] for n in graph.names], graph.frozen
     nodes = {
         name: {
             "accuracy": accuracy[name],
@@ -69,7 +69,7 @@ def _write_samples(setup: Setup, graph: Graph, fitted: Fitted, path: Path) -> No
     rows = split.rows[:: max(1, len(split) // _SAMPLE_COUNT)][:_SAMPLE_COUNT]
     boxes = torch.from_numpy(setup.settings.augmentation.evaluation_boxes(len(rows), split.images.shape[1:3]))
     images = torch.empty(len(rows), *setup.shape)
-    cut_batch(torch.from_numpy(split.images[rows]), torch.arange(len(rows)), boxes, "border", images)
+    cut_with_torch(torch.from_numpy(split.images[rows]), torch.arange(len(rows)), boxes, "border", images)
     tensors = {"images": (images * 255).round().byte()}
     for index, (name, node) in enumerate(graph.nodes.items()):
         model = setup.models.of(name, node)

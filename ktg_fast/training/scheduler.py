@@ -3,7 +3,6 @@
 import logging
 import signal
 import threading
-import time
 from collections.abc import Callable, Generator, Iterator
 from concurrent.futures import Future
 from contextlib import contextmanager
@@ -19,8 +18,6 @@ log = logging.getLogger(__name__)
 T = TypeVar("T")
 Task = Generator[Event, None, T]
 _POLL = 1e-4  # seconds between looks at CUDA events, which cannot wake a thread
-_WINDOW = 2.0
-_IDLE_TO_GROW = 0.25
 
 
 def waited(event: Event) -> Task[Any]:
@@ -36,23 +33,18 @@ def pause(seconds: float) -> Task[None]:
 
 @dataclass
 class Limit:
-    """How many tasks run at once. It grows to `most` while the host thread has time to feed more."""
+    """How many tasks run at once."""
 
     now: int = 1
-    most: int = 1
     on_memory: Callable[[], None] = lambda: None
     failures_alone: int = 0
-
-    def observe(self, idle_share: float) -> None:
-        if idle_share > _IDLE_TO_GROW and self.now < self.most:
-            self.now += 1
 
     def lower(self, others: int) -> None:
         """A task ran out of memory. If it was alone, it gets one more try, with the idle slots freed."""
         self.failures_alone = 0 if others else self.failures_alone + 1
         if self.failures_alone > 1:
             raise InputError("one graph does not fit the device; lower --batch-size or --image-size") from None
-        self.now = self.most = max(1, min(others, self.now - 1))
+        self.now = max(1, min(others, self.now - 1))
         log.warning("out of device memory; running %d at a time from here on", self.now)
 
 
@@ -65,7 +57,6 @@ def drive(job: Callable[[], Task[bool]], limit: Limit, stop: threading.Event) ->
     running: dict[Task[bool], Event | None] = {}
     failure: BaseException | None = None
     more, woken, freeing = True, threading.Event(), False
-    window_start, idle = time.monotonic(), 0.0
     try:
         while running or (more and not stop.is_set()):
             if freeing:  # not inside the handler, where the traceback still holds the memory
@@ -90,13 +81,8 @@ def drive(job: Callable[[], Task[bool]], limit: Limit, stop: threading.Event) ->
                     failure = failure or error
                     stop.set()
                 del running[task]
-            now = time.monotonic()
             if not ready:
                 woken.wait(0.1 if all(isinstance(event, Future) for event in running.values()) else _POLL)
-                idle += time.monotonic() - now
-            if now - window_start > _WINDOW:
-                limit.observe(idle / (now - window_start))
-                window_start, idle = now, 0.0
     finally:
         for task in running:
             task.close()

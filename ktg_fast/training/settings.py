@@ -14,6 +14,8 @@ from ..graph.document_model import AnyCase
 from ..models import Blueprint
 from .recipes import FOR_SMALL_PICTURES, RECIPES, SMALL, scaled
 
+OF_THE_MACHINE = frozenset({"device", "verify", "compile"})  # these may change from one command of a job to the next
+
 
 class Settings(Optimization):
     recipe: Annotated[Literal["accv", "eccv"], AnyCase] = "accv"
@@ -23,6 +25,8 @@ class Settings(Optimization):
     device: str = "auto"
     precision: Annotated[Literal["auto", "bf16", "fp32"], AnyCase] = "auto"
     deterministic: bool = False
+    verify: bool = True
+    compile: bool | None = None  # by default, where it will pay
     image_size: int | None = Field(None, ge=4, le=MAX_SIDE)
     augment: Annotated[Literal["auto", "shift", "crop", "none"], AnyCase] = "auto"
     flip: bool | None = None

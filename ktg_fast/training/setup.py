@@ -6,8 +6,8 @@ import os
 import threading
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
-from contextlib import contextmanager
-from functools import cached_property
+from contextlib import ExitStack, contextmanager
+from functools import cache, cached_property
 from pathlib import Path
 from typing import Any, TypeVar
 
@@ -15,29 +15,31 @@ import torch
 
 from ..data import DataLike, DeviceImages, Feed, open_data
 from ..engine import Batches, Executor, SlotPool, SlotSpec, executor_for
-from ..engine.cuda import LANES, STREAMS
+from ..engine.compiling import interruptible, pays_to_compile
+from ..engine.cuda import STREAMS
 from ..engine.pool import slot_specs
 from ..engine.updater import Updater
 from ..errors import InputError
 from ..files import cache_folder, digest, file_digest
 from ..graph import Graph, Node, Optimization
-from ..hardware import core_count, free_memory, pick_device, pick_precision
+from ..hardware import core_count, exact_fp32, free_memory, pick_device, pick_precision
 from ..loss import GraphLoss
 from ..seeding import derive_seed
 from .events import Callback
 from .node_models import Blueprints, NodeModel, NodeModels, OwnModels, about, state_digest
 from .scheduler import Limit, stopping_on_signals
-from .settings import Settings
+from .settings import OF_THE_MACHINE, Settings
 
 T = TypeVar("T")
 _EVALUATION_PIXELS = {"cuda": 1 << 20, "cpu": 1 << 17}  # a batch; a CPU does best while a layer fits its cache
 _FINE_TUNING = 0.1
+_MOST_LANES = 8
 
 
 class Setup:
     """With `validation`, that share of the training data is held out and the test split is never read.
 
-    `alone` is the job's graph, if it runs only one at a time.
+    `alone` is the job's graph, if it runs only one at a time. `runs` is the job's work, in whole runs.
     """
 
     def __init__(
@@ -50,17 +52,18 @@ class Setup:
         allow_code: bool = False,
         validation: float | None = None,
         alone: Graph | None = None,
+        runs: float = 1,
         teachers: Path | None = None,
         callbacks: Sequence[Callback] = (),
         executor: Executor | None = None,
     ) -> None:
-        self._executor, self._alone = executor, alone
+        self._executor, self._alone, self._nodes, self._runs = executor, alone, list(nodes), runs
         self.device = executor.device if executor else pick_device(settings.device)
         blueprints = Blueprints(models, allow_code)
-        used = [blueprints.of(name, node) for name, node in nodes]
+        used = [blueprints.of(name, node) for name, node in self._nodes]
         self.data = open_data(data)
         size = settings.size_for(self.data, used)
-        asked = {key: value for key, value in settings.to_dict().items() if key != "device"}
+        asked = {key: value for key, value in settings.to_dict().items() if key not in OF_THE_MACHINE}
         self.settings = settings = settings.resolved(self.data, size)
         self.shape = self.data.channels, *size
 
@@ -91,13 +94,24 @@ class Setup:
         self.batches = Batches(self.shape, settings.batch_size, evaluation_size, precision)
         self.teachers = teachers or cache_folder() / "teachers"
         self.callbacks, self.stop = list(callbacks), threading.Event()
+        self._compiles = cache(self._worth_compiling)
         self._helper = ThreadPoolExecutor(1, "ktg-helper")
 
     @cached_property
     def pool(self) -> SlotPool:
         """Made at first use, so that a fault in the graph's models comes from `check`."""
         alone = self.specs(self._alone)[1] if self._alone else ()
-        return SlotPool(self._executor or executor_for(self.device, alone), self.batches)
+        compiles = any(self._compiles(self.models.of(name, node)) for name, node in self._nodes)
+        executor = self._executor or executor_for(
+            self.device, self.batches.precision, alone, compiles=compiles, verify=self.settings.verify
+        )
+        return SlotPool(executor, self.batches)
+
+    def _worth_compiling(self, model: NodeModel) -> bool:
+        if self.settings.compile is not None:
+            return self.settings.compile
+        steps = self._runs * self.settings.epochs * self.train.steps
+        return pays_to_compile(model.template.module, model.traits.values * self.batches.size, steps)
 
     def emit(self, event: object) -> None:
         for callback in self.callbacks:
@@ -117,7 +131,8 @@ class Setup:
         models = {name: self.models.of(name, node) for name, node in graph.nodes.items()}
         described = {name: (model.blueprint.name, model, model.traits) for name, model in models.items()}
         options = {name: self.optimization(name, node) for name, node in graph.nodes.items()}
-        return list(models.values()), slot_specs(graph, described, options)
+        compiled = [name for name, model in models.items() if self._compiles(model)]
+        return list(models.values()), slot_specs(graph, described, options, compiled)
 
     def check(self, graph: Graph) -> None:
         """Raise now whatever training this graph would raise later."""
@@ -158,7 +173,7 @@ class Setup:
         return identity
 
     def identity(self) -> dict[str, Any]:
-        settings = {key: value for key, value in self.settings.in_full().items() if key != "device"}
+        settings = {key: value for key, value in self.settings.in_full().items() if key not in OF_THE_MACHINE}
         return {
             "data": self.data_identity | {"classes": digest(self.data.classes)},
             "settings": settings | {"shape": self.shape},
@@ -169,15 +184,13 @@ class Setup:
         if parallel is not None:
             if parallel < 1:
                 raise InputError(f"parallel: must be at least 1, not {parallel}")
-            return Limit(parallel, parallel, self._free_slots)
+            return Limit(parallel, self._free_slots)
         largest = max(self._slot_bytes(self.models.of(name, node)) for name, node in nodes)
         # Half of what fits: the pool also holds idle slots of the other models.
         most = max(1, free_memory(self.device) // (2 * per_graph * largest))
         if self.device.type == "cuda":
-            most = min(most, LANES, max(1, (STREAMS - LANES) // per_graph))
-            return Limit(min(2, most), most, self._free_slots)
-        most = min(most, math.ceil(core_count() / max(1, per_graph - 1)) + 1)
-        return Limit(most, most, self._free_slots)
+            return Limit(min(most, _MOST_LANES, max(1, STREAMS // (per_graph + 1))), self._free_slots)
+        return Limit(min(most, math.ceil(core_count() / max(1, per_graph - 1)) + 1), self._free_slots)
 
     def _slot_bytes(self, model: NodeModel) -> int:
         batches = self.batches
@@ -189,27 +202,36 @@ class Setup:
     def _free_slots(self) -> None:
         self.pool.shrink()
         if self.device.type == "cuda":
-            gc.collect()  # a compiled block refers to itself
+            gc.collect()  # a slot's passes refer to it
             torch.cuda.empty_cache()
 
     @contextmanager
     def running(self, keep_slots: bool = False) -> Iterator[None]:
         """Signals and PyTorch's global switches belong to the job while it runs."""
-        cudnn, deterministic = torch.backends.cudnn, self.settings.deterministic
-        before = cudnn.benchmark, torch.are_deterministic_algorithms_enabled()
-        on_cuda = self.device.type == "cuda"
-        if on_cuda:
-            cudnn.benchmark = not deterministic
-        if on_cuda and deterministic:
-            os.environ.setdefault("CUBLAS_WORKSPACE_CONFIG", ":4096:8")
-            torch.use_deterministic_algorithms(True)
         self.stop.clear()
-        try:
-            with stopping_on_signals(self.stop), torch.cuda.device(self.device.index if on_cuda else -1):
-                yield
-        finally:
+        with ExitStack() as stack:
+            if self.device.type == "cuda":
+                stack.enter_context(_cuda_switches(self.device, self.settings.deterministic))
+                stack.enter_context(exact_fp32(self.batches.precision))
+            if self.pool.executor.compiles:  # making the pool checks the device, which a signal may simply end
+                stack.enter_context(interruptible(self.stop))
+            stack.enter_context(stopping_on_signals(self.stop))
             if not keep_slots:
-                self._free_slots()
-            if on_cuda:
-                cudnn.benchmark = before[0]
-                torch.use_deterministic_algorithms(before[1])
+                stack.callback(self._free_slots)
+            yield
+
+
+@contextmanager
+def _cuda_switches(device: torch.device, deterministic: bool) -> Iterator[None]:
+    cudnn = torch.backends.cudnn
+    before = cudnn.benchmark, torch.are_deterministic_algorithms_enabled()
+    cudnn.benchmark = not deterministic
+    if deterministic:
+        os.environ.setdefault("CUBLAS_WORKSPACE_CONFIG", ":4096:8")
+        torch.use_deterministic_algorithms(True)
+    try:
+        with torch.cuda.device(device):
+            yield
+    finally:
+        cudnn.benchmark = before[0]
+        torch.use_deterministic_algorithms(before[1])

@@ -1,0 +1,32 @@
+"""The executor for a device."""
+
+from collections.abc import Sequence
+
+import torch
+
+from ..hardware import core_count
+from .cpu import CpuExecutor
+from .cuda import CudaExecutor
+from .executor import Executor
+from .slot import SlotSpec
+from .verification import verified_executor
+
+_BUSY_ENOUGH = 0.9  # about the share of two cores that one node's own threads put to use
+
+
+def executor_for(
+    device: torch.device, precision: torch.dtype, alone: Sequence[SlotSpec], *, compiles: bool, verify: bool
+) -> Executor:
+    """On a CPU, the nodes of a graph that runs `alone` share the cores, or take turns if sharing would leave some idle.
+
+    The thread count decides the order of sums, so in a job that runs many graphs every node gets one thread.
+    """
+    if device.type == "cuda":
+        return verified_executor(device, precision, compiles) if verify else CudaExecutor(device, compiles=compiles)
+    if not alone:
+        return CpuExecutor()
+    costs = [max(1, spec.traits.values) * (3 if spec.optimization else 1) for spec in alone]
+    threads = max(1, core_count() // len(costs))
+    busy = sum(costs) / (len(costs) * max(costs)) * min(1, threads * len(costs) / core_count())
+    side_by_side = len(costs) > 1 and busy >= _BUSY_ENOUGH and not alone[0].through_autograd
+    return CpuExecutor(threads if side_by_side else None)

@@ -1,0 +1,104 @@
+"""Choosing the fastest CUDA path that gives plain PyTorch's numbers on this machine."""
+
+import ctypes
+import importlib
+import logging
+from collections.abc import Callable, Iterator
+from contextlib import suppress
+from functools import partial
+from pathlib import Path
+
+import torch
+
+from .. import __version__
+from ..errors import KtgError, StorageError, first_line
+from ..files import cache_folder, digest, write_file
+from ..hardware import HAS_TRITON, TRITON_FAILED, uses_triton
+from .checks import check_dropout, check_kernels, check_steps
+from .cpu import CpuExecutor
+from .cuda import CudaExecutor
+from .executor import Executor
+
+log = logging.getLogger(__name__)
+KERNELS, COMPILED, CAPTURED, UNCAPTURED = "the Triton kernels", "compiled steps", "captured steps", "uncaptured steps"
+_DRIVER = Path("/proc/driver/nvidia/version")
+
+
+def _check_path(make: Callable[[], Executor], precision: torch.dtype) -> None:
+    for dtype in dict.fromkeys([torch.float32, precision]):
+        check_steps(make(), dtype)
+    check_dropout(make())
+
+
+def checks(device: torch.device, precision: torch.dtype) -> dict[str, Callable[[], None]]:
+    """Each raises if its part cannot be built, or gives other numbers than plain PyTorch on the CPU."""
+    if device.type != "cuda":
+        return {"the loss": partial(check_kernels, device), "steps": partial(_check_path, CpuExecutor, precision)}
+    paths = {name: partial(_check_path, partial(_executor, device, name), precision) for name in (CAPTURED, UNCAPTURED)}
+    if not uses_triton(device):
+        return dict(paths)
+    compiled = partial(_check_path, partial(_executor, device, COMPILED), precision)
+    return {KERNELS: partial(check_kernels, device), COMPILED: compiled, **paths}
+
+
+def _executor(device: torch.device, path: str) -> CudaExecutor:
+    return CudaExecutor(device, captures=path != UNCAPTURED, compiles=path == COMPILED)
+
+
+def _machine(device: torch.device) -> object:
+    gpu, driver = torch.cuda.get_device_properties(device), ctypes.c_int()
+    ctypes.CDLL("libcuda.so.1").cuDriverGetVersion(ctypes.byref(driver))
+    triton = importlib.import_module("triton").__version__ if HAS_TRITON else None
+    versions = __version__, torch.__version__, torch.backends.cudnn.version(), triton
+    return gpu.name, gpu.uuid, driver.value, _DRIVER.read_text() if _DRIVER.exists() else None, versions
+
+
+def _record(device: torch.device, precision: torch.dtype, name: str) -> Path:
+    """The file that says that this check has passed with this GPU, driver and set of versions."""
+    return cache_folder() / "verified" / digest(_machine(device), precision, name, uses_triton(device))
+
+
+def fault_of(device: torch.device, precision: torch.dtype, name: str) -> str | None:
+    """Run a check, and remember whether it passed."""
+    fault = None
+    try:
+        checks(device, precision)[name]()
+    except torch.OutOfMemoryError:
+        raise
+    except Exception as error:  # whatever a driver or a compiler raises is the finding
+        fault = first_line(error)
+    if device.type == "cuda":
+        with suppress(StorageError, OSError):  # a cache that cannot be written costs only time
+            record = _record(device, precision, name)
+            record.unlink(missing_ok=True) if fault else write_file(record, name)
+    return fault
+
+
+def _paths(device: torch.device, compiles: bool) -> Iterator[str]:
+    """From the fastest down. The kernels may fail in a step though they pass alone, so the last path does without."""
+    yield from [COMPILED] * (compiles and uses_triton(device)) + [CAPTURED, UNCAPTURED]
+    if uses_triton(device):
+        TRITON_FAILED.add(device)
+        yield UNCAPTURED
+
+
+def verified_executor(device: torch.device, precision: torch.dtype, compiles: bool) -> CudaExecutor:
+    faults = []
+
+    def passes(name: str) -> bool:
+        if _record(device, precision, name).exists():
+            return True
+        log.info("checking %s against plain PyTorch, once for this GPU", name)
+        if fault := fault_of(device, precision, name):
+            faults.append(f"{name} failed ({fault})")
+        return not fault
+
+    if uses_triton(device) and not passes(KERNELS):
+        TRITON_FAILED.add(device)
+    if (path := next(filter(passes, _paths(device, compiles)), None)) is None:
+        TRITON_FAILED.discard(device)
+        raise KtgError(f"{device} does not train as plain PyTorch does: {faults[-1]}. Try `ktg-fast doctor`")
+    if faults:
+        loss = "the Triton kernels" if uses_triton(device) else "the torch loss"
+        log.warning("on %s, %s; going on, more slowly, with %s and %s", device, "; ".join(faults), path, loss)
+    return _executor(device, path)
