@@ -4,6 +4,7 @@ import importlib.util
 import os
 from collections.abc import Iterator
 from contextlib import contextmanager
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -49,15 +50,18 @@ def exact_fp32(precision: torch.dtype) -> Iterator[None]:
     if precision != torch.float32:
         yield
         return
-    cudnn, matmul = torch.backends.cudnn, torch.backends.cuda.matmul
-    # torch has two sets of switches, and refuses to read the older while they disagree. Setting it sets both.
-    newer = [(owner, owner.fp32_precision) for owner in (cudnn.conv, cudnn.rnn, matmul)]  # type: ignore[attr-defined]
-    cudnn.allow_tf32 = matmul.allow_tf32 = False
+    # torch has two sets of switches, and refuses to read the older while they disagree. Setting the older sets both.
+    backends: Any = torch.backends
+    owners = backends.cudnn.conv, backends.cudnn.rnn, backends.cuda.matmul, backends.mkldnn.matmul
+    convolutions, _, on_cuda, on_cpu = newer = [owner.fp32_precision for owner in owners]
+    backends.cudnn.allow_tf32 = False
+    torch.set_float32_matmul_precision("highest")
     try:
         yield
     finally:
-        cudnn.allow_tf32, matmul.allow_tf32 = newer[0][1] == "tf32", newer[2][1] == "tf32"
-        for owner, value in newer:
+        backends.cudnn.allow_tf32 = convolutions == "tf32"
+        torch.set_float32_matmul_precision("medium" if on_cpu == "bf16" else "high" if on_cuda == "tf32" else "highest")
+        for owner, value in zip(owners, newer, strict=True):
             owner.fp32_precision = value
 
 

@@ -71,7 +71,7 @@ def batched(network: nn.Module, run: Callable[[], object]) -> Callable[..., Any]
     def call(*arguments: Any) -> Any:
         replaced: dict[str, Any] = dict.fromkeys(counters)
         if counters:
-            torch._foreach_add_(list(counters.values()), 1)  # type: ignore[arg-type]
+            torch._foreach_add_(list(counters.values()), 1)
         if weights:
             replaced |= zip(weights, _ToBfloat16.apply(*weights.values()), strict=True)
         return functional_call(network, replaced, arguments)

@@ -57,8 +57,8 @@ def check_kernels(device: torch.device) -> None:
     logits, features = (leaf.double().requires_grad_() for leaf in leaves)
     per_node, per_edge = reference_losses(graph, list(logits), labels, features.square().mean(1).split(9), 0.3)
     expected = per_edge, *torch.autograd.grad(torch.stack(per_node).sum(), (logits, features))
-    for name, *pair in zip(("the losses", "the logits' gradient", "the maps' gradient"), found, expected, strict=True):
-        require_close(name, *pair, tolerance=1e-3)
+    for k, name in enumerate(("the losses", "the logits' gradient", "the maps' gradient")):
+        require_close(name, found[k], expected[k], 1e-3)
 
     rows, boxes = torch.tensor([[1, 2], [3, 0]]), torch.tensor([[[-2.0, 1, 9, 11, 1], [1, 2, 5, 6, 0]]] * 2)
     batch, wanted = torch.empty(2, 3, 9, 11, device=device), torch.empty(2, 3, 9, 11)

@@ -16,7 +16,7 @@ _SAVED_A_NORM = 15e-6
 _SAVED_A_VALUE = 4e-12
 
 
-def repeated_blocks(module: nn.Module, tap: str | None = None) -> list[nn.Module]:
+def repeated_blocks(module: nn.Module, tap: str | None = None) -> dict[str, nn.Module]:
     """The outermost composite modules whose class recurs. One that holds the `tap` stays eager, for its hook."""
     containers = nn.Sequential, nn.ModuleList, nn.ModuleDict
     composite = {n: m for n, m in module.named_modules() if n and any(m.children()) and not isinstance(m, containers)}
@@ -25,15 +25,16 @@ def repeated_blocks(module: nn.Module, tap: str | None = None) -> list[nn.Module
     for name, block in composite.items():
         if counts[type(block)] > 1 and not f"{tap}.".startswith(f"{name}.") and not name.startswith(tuple(chosen)):
             chosen.append(f"{name}.")
-    return [composite[name[:-1]] for name in chosen]
+    return {name[:-1]: composite[name[:-1]] for name in chosen}
 
 
 def pays_to_compile(module: nn.Module, values: int, steps: float) -> bool:
     """For a network whose layers write `values` in each of `steps`. No timing decides it, so a resumed job agrees."""
     blocks = repeated_blocks(module)
-    norms = sum("Norm" in type(layer).__name__ for block in blocks for layer in block.modules())
+    norms = sum("Norm" in type(layer).__name__ for block in blocks.values() for layer in block.modules())
     saved = steps * (norms * _SAVED_A_NORM + values * _SAVED_A_VALUE)
-    return bool(blocks) and saved > len(set(map(repr, blocks))) * _SECONDS_A_SHAPE
+    shapes = {(name.rpartition(".")[0], repr(block)) for name, block in blocks.items()}  # each stage has its own size
+    return bool(blocks) and saved > len(shapes) * _SECONDS_A_SHAPE
 
 
 @contextmanager

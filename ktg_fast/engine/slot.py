@@ -182,7 +182,7 @@ class Slot:
         if not (spec.compiled and executor.compiles):
             return executor.capture(passes)
         tap = spec.traits.layer if spec.map_size and not spec.traits.own_map else None
-        executor.compile(blocks := repeated_blocks(self.network.module, tap))
+        executor.compile(blocks := list(repeated_blocks(self.network.module, tap).values()))
         try:
             return executor.capture(passes)
         except torch._dynamo.exc.TorchDynamoException as error:  # raised by the warm-up, before any capture
