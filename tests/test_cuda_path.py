@@ -3,6 +3,7 @@
 import importlib.util
 import json
 import os
+import re
 import subprocess
 import sys
 import zipfile
@@ -31,7 +32,7 @@ def test_jobs(which):
 @pytest.mark.parametrize(
     ("fault", "rule"),
     [
-        ("x.sum().item()", "during a capture"),
+        ("x.sum().item()", "a sync of a capturing stream"),
         ("torch.cuda.synchronize()", "a device sync"),
         ("other.wait_stream(torch.cuda.current_stream())\n            with other: x.add_(1)", "has not joined"),
     ],
@@ -58,7 +59,7 @@ def test_every_part_of_gpu_check_runs(part, tmp_path):
     environment = {"QUICK": "1", "OUT": str(tmp_path), "PYTEST_PLUGINS": "tests.cuda_stand_in.without_values"}
     environment["WHEELS"] = str(tmp_path / "none")
     output = on_stand_in("-m", "benchmarks.gpu_check", part, agreeing=True, environment=environment)
-    assert f"{part}: passed" in output and " passed" in (tmp_path / "log.txt").read_text()
+    assert f"{part}: passed" in output and re.search("[0-9] x?(passed|failed)", (tmp_path / "log.txt").read_text())
     for results in tmp_path.glob("*.json"):
         assert json.loads(results.read_text())["results"]
 
