@@ -8,6 +8,7 @@ PARTS = [
     "graph",
     "kernels",
     "loss",
+    "loss.terms",
     "models",
     "reporting",
     "searching",

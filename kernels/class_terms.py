@@ -30,10 +30,10 @@ def _log_sum_exp(rows, stride, member, C, ROWS: tl.constexpr, BLOCK: tl.constexp
 
 
 @triton.jit
-def _tiles(
-    rows, own_row, aux_row, stride, aux_stride, columns, C,
-    used, is_own, member, members, member_max, member_log, has_aux, probabilities,
-):  # fmt: skip
+def _tiles(sample, columns):
+    """`sample` is all that `class_terms` has found out about where this sample's logits lie."""
+    rows, own_row, aux_row, stride, aux_stride, C, used, is_own, has_aux, probabilities = sample[0]
+    member, members, member_max, member_log = sample[1]
     inside = columns < C
     offsets = columns.to(tl.int64)
     x = tl.load(rows[:, None] + offsets[None, :] * stride, mask=used[:, None] & inside[None, :], other=0.0)
@@ -65,66 +65,32 @@ def _pick(values, index: tl.constexpr):
 
 
 @triton.jit
-def class_terms(
-    sample, node_stride, stride, aux_row, aux_stride, has_aux, label, table, progress, destination,
-    readings, grad_logits, grad_aux, grad_shared, N, B, C, probabilities,
-    ROWS: tl.constexpr, BLOCK: tl.constexpr,
-):  # fmt: skip
-    """Write the gradients and the label readings. Return each source's gate and its T² · prob term."""
-    node = tl.arange(0, ROWS).to(tl.int64)
-    present, is_own = node < N, node == destination
-    cells = table + (destination * (N + 1) + node) * t.FIELDS
-    prob = field(cells, t.PROB, present)
-    temperature = tl.where(prob != 0, field(cells, t.TEMPERATURE, present), 1.0)
-    cooling = (1.0 / temperature)[:, None]
-
-    memberships = table + N * (N + 1) * t.FIELDS
-    member = field(memberships + node * t.FIELDS, t.MEMBER, present) != 0
-    members = tl.sum(member.to(tl.float32), 0)
-    share = tl.load(memberships + destination * t.FIELDS + t.SHARE)
-    used = (prob != 0) | (field(cells, t.ATTENTION, present) != 0) | member
-    rows, own_row = sample + node * node_stride, sample + destination * node_stride
-    member_max, member_log = tl.zeros([ROWS], tl.float32), tl.zeros([ROWS], tl.float32)
-    if (members > 0) & (probabilities != 0):
-        member_max, member_log = _log_sum_exp(rows, stride, member, C, ROWS, BLOCK)
-
-    # First pass: maxima and top classes.
+def _peaks(sample, C, ROWS: tl.constexpr, BLOCK: tl.constexpr):
+    """First pass: maxima and top classes."""
     source_max, source_top = tl.full([ROWS], -float("inf"), tl.float32), tl.zeros([ROWS], tl.int32)
     head_max, head_top = tl.full([4], -float("inf"), tl.float32), tl.zeros([4], tl.int32)
     start = 0
     while start < C:
         columns = start + tl.arange(0, BLOCK)
-        sources, heads, own, ensemble = _tiles(
-            rows, own_row, aux_row, stride, aux_stride, columns, C,
-            used, is_own, member, members, member_max, member_log, has_aux, probabilities,
-        )  # fmt: skip
+        sources, heads, _, _ = _tiles(sample, columns)
         source_max, source_top = track_peak(sources, columns, source_max, source_top)
         head_max, head_top = track_peak(heads, columns, head_max, head_top)
         start += BLOCK
-    own_max = _pick(head_max, 0)
+    return source_max, source_top, head_max, head_top
 
-    head = tl.arange(0, 4)
-    label_cells = table + (tl.where(head == 2, N, destination) * (N + 1) + N) * t.FIELDS
-    head_present = (head == 0) | ((head == 1) & has_aux) | (head == 2)
-    taught = (field(label_cells, t.PROB, head_present) != 0) & (label != t.IGNORED_LABEL)
-    head_gate = (field(label_cells, t.BASE, taught) + field(label_cells, t.SLOPE, taught) * progress) / B
-    head_gate = tl.where((label >= 0) & (label < C), head_gate, float("nan"))
-    smoothing = field(label_cells, t.SMOOTHING, taught)[:, None]
-    ensemble_smoothing = tl.load(memberships + N * t.FIELDS + t.SMOOTHING)
-    own_log = tl.sum(tl.where(is_own, member_log, 0.0), 0)
 
-    # Second pass: the sums that normalise the softmaxes and the cosines.
+@triton.jit
+def _sums(sample, shifts, targets, C, ROWS: tl.constexpr, BLOCK: tl.constexpr):
+    """Second pass: the sums that normalise the softmaxes and the cosines, and the heads' logits at their targets."""
+    source_max, head_max, own_max, own_log, cooling = shifts
+    label, smoothing, ensemble_smoothing = targets
     p_sum, q_sum = tl.zeros([ROWS], tl.float32), tl.zeros([ROWS], tl.float32)
     pp, qq, pq = tl.zeros([ROWS], tl.float32), tl.zeros([ROWS], tl.float32), tl.zeros([ROWS], tl.float32)
     head_sum, head_wanted = tl.zeros([4], tl.float32), tl.zeros([4], tl.float32)
     start = 0
     while start < C:
         columns = start + tl.arange(0, BLOCK)
-        inside = columns < C
-        sources, heads, own, ensemble = _tiles(
-            rows, own_row, aux_row, stride, aux_stride, columns, C,
-            used, is_own, member, members, member_max, member_log, has_aux, probabilities,
-        )  # fmt: skip
+        sources, heads, own, ensemble = _tiles(sample, columns)
         p = tl.exp((sources - source_max[:, None]) * cooling)
         q = tl.exp((own - own_max)[None, :] * cooling)
         p_sum += tl.sum(p, 1)
@@ -137,39 +103,46 @@ def class_terms(
         head_sum += tl.sum(tl.exp(shifted), 1)
         # The spare fourth row sums this member's part of the ensemble's probability for the wanted classes.
         part = tl.exp(own - own_max - own_log - ensemble) * _wanted(columns, label, ensemble_smoothing, C)
-        summand = tl.where(head[:, None] == 3, part[None, :], wanted * shifted)
-        head_wanted += tl.sum(tl.where(inside[None, :], summand, 0.0), 1)
+        summand = tl.where(tl.arange(0, 4)[:, None] == 3, part[None, :], wanted * shifted)
+        head_wanted += tl.sum(tl.where((columns < C)[None, :], summand, 0.0), 1)
         start += BLOCK
-
-    passes = (field(cells, t.NEEDS_CORRECT, present) == 0) | (source_top == label)
-    gate = tl.where(passes, field(cells, t.BASE, present) + field(cells, t.SLOPE, present) * progress, 0.0) / B
     norms = tl.sqrt(pp * qq)
-    cosine = pq / norms
-    ensemble_gate = _pick(tl.where(taught, head_gate, 0.0), 2)
+    return (p_sum, q_sum, qq, norms, pq / norms), head_sum, head_wanted
 
-    # Third pass: KL, and every gradient.
+
+@triton.jit
+def _prob_tile(source_shifted, own_shifted, sums, prob):
+    """For each source and class: its part of the KL, and the slope of the source's `prob` term."""
+    p_sum, q_sum, qq, norms, cosine = sums
+    p, q = tl.exp(source_shifted), tl.exp(own_shifted)
+    apart = q * (p / norms[:, None] - q * (cosine / qq)[:, None])
+    p, q = p / p_sum[:, None], q / q_sum[:, None]
+    # KL = Σ p (e^δ − 1 − δ) with δ = log q − log p. As a series, it keeps its digits when peers nearly agree.
+    delta = own_shifted - source_shifted - tl.log(q_sum / p_sum)[:, None]
+    series = 1 / 2 + delta * (1 / 6 + delta * (1 / 24 + delta * (1 / 120 + delta / 720)))
+    near = tl.abs(delta) < 0.25
+    term = tl.where(near, p * delta * delta * series, q - p - p * delta)
+    return term, tl.where((prob == t.APART)[:, None], apart, tl.where(near, term + p * delta, q - p))
+
+
+@triton.jit
+def _gradients(sample, shifts, targets, of_sources, of_heads, outs, C, ROWS: tl.constexpr, BLOCK: tl.constexpr):
+    """Third pass: write every gradient, and return each source's KL."""
+    source_max, head_max, own_max, own_log, cooling = shifts
+    label, smoothing, ensemble_smoothing = targets
+    sums, prob, scale = of_sources
+    taught, head_gate, head_sum, head_wanted, has_aux, share, members, probabilities = of_heads
+    grad_logits, grad_aux, grad_shared = outs
     divergence = tl.zeros([ROWS], tl.float32)
     start = 0
     while start < C:
         columns = start + tl.arange(0, BLOCK)
         inside = columns < C
-        sources, heads, own, ensemble = _tiles(
-            rows, own_row, aux_row, stride, aux_stride, columns, C,
-            used, is_own, member, members, member_max, member_log, has_aux, probabilities,
-        )  # fmt: skip
-        source_shifted = (sources - source_max[:, None]) * cooling
-        own_shifted = (own - own_max)[None, :] * cooling
-        p, q = tl.exp(source_shifted), tl.exp(own_shifted)
-        apart = q * (p / norms[:, None] - q * (cosine / qq)[:, None])
-        p, q = p / p_sum[:, None], q / q_sum[:, None]
-        # KL = Σ p (e^δ − 1 − δ) with δ = log q − log p. As a series, it keeps its digits when peers nearly agree.
-        delta = own_shifted - source_shifted - tl.log(q_sum / p_sum)[:, None]
-        series = 1 / 2 + delta * (1 / 6 + delta * (1 / 24 + delta * (1 / 120 + delta / 720)))
-        near = tl.abs(delta) < 0.25
-        term = tl.where(near, p * delta * delta * series, q - p - p * delta)
+        sources, heads, own, ensemble = _tiles(sample, columns)
+        shifted = (sources - source_max[:, None]) * cooling
+        term, slope = _prob_tile(shifted, (own - own_max)[None, :] * cooling, sums, prob)
         divergence += tl.sum(tl.where(inside[None, :], term, 0.0), 1)
-        slope = tl.where((prob == t.APART)[:, None], apart, tl.where(near, term + p * delta, q - p))
-        from_nodes = tl.sum(tl.where((prob != 0)[:, None], (gate * temperature)[:, None] * slope, 0.0), 0)
+        from_nodes = tl.sum(tl.where((prob != 0)[:, None], scale[:, None] * slope, 0.0), 0)
 
         wanted = _wanted(columns[None, :], label, smoothing, C)
         from_label = head_gate[:, None] * (tl.exp(heads - head_max[:, None]) / head_sum[:, None] - wanted)
@@ -182,18 +155,74 @@ def class_terms(
             if probabilities != 0:
                 log_own = own - own_max - own_log
                 part = tl.exp(log_own - ensemble) * _wanted(columns, label, ensemble_smoothing, C)
+                ensemble_gate = _pick(tl.where(taught, head_gate, 0.0), 2)
                 shared = ensemble_gate * (tl.exp(log_own) * _pick(head_wanted, 3) - part)
             tl.store(grad_shared + columns, shared / members, mask=inside)
         start += BLOCK
+    return divergence
+
+
+@triton.jit
+def _label_edges(table, destination, has_aux, label, progress, N, B, C):
+    """For each head: whether the label teaches it, under what gate, and with what smoothing."""
+    head = tl.arange(0, 4)
+    cells = table + (tl.where(head == 2, N, destination) * (N + 1) + N) * t.FIELDS
+    present = (head == 0) | ((head == 1) & has_aux) | (head == 2)
+    taught = (field(cells, t.PROB, present) != 0) & (label != t.IGNORED_LABEL)
+    gate = tl.where((label >= 0) & (label < C), t.gate(cells, taught, progress) / B, float("nan"))
+    return taught, gate, field(cells, t.SMOOTHING, taught)[:, None]
+
+
+@triton.jit
+def _store_metrics(metrics, entropy, hit, share, members, N, B):
+    tl.store(metrics + (N + t.LABEL_LOSS) * B, _pick(entropy, 0) + _pick(entropy, 1))
+    tl.store(metrics + (N + t.SHARED_LOSS) * B, tl.where(share > 0, share * _pick(entropy, 2), 0.0))
+    tl.store(metrics + (N + t.ENSEMBLE_LOSS) * B, _pick(entropy, 2))
+    tl.store(metrics + (N + t.OWN_HIT) * B, _pick(hit, 0))
+    tl.store(metrics + (N + t.ENSEMBLE_HIT) * B, tl.where(members > 0, _pick(hit, 2), 0.0))
+
+
+@triton.jit
+def class_terms(
+    logits, node_stride, stride, aux_row, aux_stride, has_aux, label, table, progress, destination,
+    metrics, grad_logits, grad_aux, grad_shared, N, B, C, probabilities,
+    ROWS: tl.constexpr, BLOCK: tl.constexpr,
+):  # fmt: skip
+    """Write the gradients and the label metrics. Return each source's gate and its T² · prob term."""
+    node = tl.arange(0, ROWS).to(tl.int64)
+    present, is_own = node < N, node == destination
+    cells = table + (destination * (N + 1) + node) * t.FIELDS
+    prob = field(cells, t.PROB, present)
+    temperature = tl.where(prob != 0, field(cells, t.TEMPERATURE, present), 1.0)
+
+    memberships = table + N * (N + 1) * t.FIELDS
+    member = field(memberships + node * t.FIELDS, t.MEMBER, present) != 0
+    members = tl.sum(member.to(tl.float32), 0)
+    share = tl.load(memberships + destination * t.FIELDS + t.SHARE)
+    used = (prob != 0) | (field(cells, t.ATTENTION, present) != 0) | member
+    rows, own_row = logits + node * node_stride, logits + destination * node_stride
+    member_max, member_log = tl.zeros([ROWS], tl.float32), tl.zeros([ROWS], tl.float32)
+    if (members > 0) & (probabilities != 0):
+        member_max, member_log = _log_sum_exp(rows, stride, member, C, ROWS, BLOCK)
+    places = rows, own_row, aux_row, stride, aux_stride, C, used, is_own, has_aux, probabilities
+    sample = places, (member, members, member_max, member_log)
+
+    source_max, source_top, head_max, head_top = _peaks(sample, C, ROWS, BLOCK)
+    own_log = tl.sum(tl.where(is_own, member_log, 0.0), 0)
+    shifts = source_max, head_max, _pick(head_max, 0), own_log, (1.0 / temperature)[:, None]
+    taught, head_gate, smoothing = _label_edges(table, destination, has_aux, label, progress, N, B, C)
+    targets = label, smoothing, tl.load(memberships + N * t.FIELDS + t.SMOOTHING)
+    sums, head_sum, head_wanted = _sums(sample, shifts, targets, C, ROWS, BLOCK)
+
+    passes = (field(cells, t.NEEDS_CORRECT, present) == 0) | (source_top == label)
+    gate = tl.where(passes, t.gate(cells, present, progress), 0.0) / B
+    of_heads = taught, head_gate, head_sum, head_wanted, has_aux, share, members, probabilities
+    outs = grad_logits, grad_aux, grad_shared
+    divergence = _gradients(sample, shifts, targets, (sums, prob, gate * temperature), of_heads, outs, C, ROWS, BLOCK)
 
     entropy = tl.where(taught, head_gate * (tl.log(head_sum) - head_wanted), 0.0)
-    hit = tl.where(head_top == label, 1.0 / B, 0.0)
-    tl.store(readings + (N + t.LABEL_LOSS) * B, _pick(entropy, 0) + _pick(entropy, 1))
-    tl.store(readings + (N + t.SHARED_LOSS) * B, tl.where(share > 0, share * _pick(entropy, 2), 0.0))
-    tl.store(readings + (N + t.ENSEMBLE_LOSS) * B, _pick(entropy, 2))
-    tl.store(readings + (N + t.OWN_HIT) * B, _pick(hit, 0))
-    tl.store(readings + (N + t.ENSEMBLE_HIT) * B, tl.where(members > 0, _pick(hit, 2), 0.0))
-    term = tl.where(prob == t.APART, cosine, divergence)
+    _store_metrics(metrics, entropy, tl.where(head_top == label, 1.0 / B, 0.0), share, members, N, B)
+    term = tl.where(prob == t.APART, sums[4], divergence)
     return gate, tl.where(prob != 0, temperature * temperature * term, 0.0)
 
 

@@ -10,7 +10,7 @@ The table is float32 [N + 1, N + 1, FIELDS], by destination and then source:
 import triton
 import triton.language as tl
 
-BASE = tl.constexpr(0)  # weight · gate = BASE + SLOPE · progress
+BASE = tl.constexpr(0)  # with SLOPE, the gate's line, times the edge's weight
 SLOPE = tl.constexpr(1)
 NEEDS_CORRECT = tl.constexpr(2)
 TEMPERATURE = tl.constexpr(3)
@@ -39,6 +39,12 @@ IGNORED_LABEL = tl.constexpr(-100)
 @triton.jit
 def field(cells, index, present):
     return tl.load(cells + index, mask=present, other=0.0)
+
+
+@triton.jit
+def gate(cells, present, progress):
+    """weight · gate, before `correct` has its say."""
+    return field(cells, BASE, present) + field(cells, SLOPE, present) * progress
 
 
 @triton.jit

@@ -2,8 +2,10 @@
 
 import difflib
 import importlib
-from collections.abc import Iterable
+import pkgutil
+from collections.abc import Callable, Iterable
 from types import ModuleType
+from typing import Any
 
 
 class KtgError(Exception):
@@ -39,6 +41,21 @@ def unknown(kind: str, name: object, known: Iterable[str]) -> str:
 
 def first_line(error: BaseException) -> str:
     return (str(error).strip().splitlines() or [type(error).__name__])[0][:300]
+
+
+def imported(kind: str, name: str, allowed: bool) -> Callable[..., Any]:
+    """The function or class that `package.module:name` means."""
+    if not allowed:
+        raise InputError(
+            f'{kind} "{name}" would import and run Python code; if you trust it, pass --allow-code (allow_code=True)'
+        )
+    try:
+        found = pkgutil.resolve_name(name)
+    except Exception as error:
+        raise InputError(f'{kind} "{name}": cannot be imported: {first_line(error)}') from error
+    if not callable(found):
+        raise InputError(f'{kind} "{name}": is not a function or a class')
+    return found
 
 
 def import_extra(module: str, extra: str) -> ModuleType:

@@ -11,7 +11,7 @@ from ktg_fast.engine import Lane, Slot, verification
 from ktg_fast.engine.checks import check_dropout, check_kernels, check_steps
 from ktg_fast.engine.updater import Updater
 from ktg_fast.hardware import TRITON_FAILED, exact_fp32, uses_triton
-from ktg_fast.loss import terms
+from ktg_fast.loss import closed_forms
 
 from .parts import cli
 from .replaying import Replaying
@@ -46,8 +46,10 @@ def first_lr_only(patch):
 
 
 def wrong_gradient(patch):
-    real = terms.divergence
-    patch.setattr(terms, "divergence", lambda log_p, p, weights, out, scale: real(log_p, p, weights, out, -scale))
+    real = closed_forms.divergence
+    patch.setattr(
+        closed_forms, "divergence", lambda log_p, p, weights, out, scale: real(log_p, p, weights, out, -scale)
+    )
 
 
 def no_momentum(patch):

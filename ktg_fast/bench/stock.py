@@ -33,7 +33,7 @@ class Workload:
     @classmethod
     def of(cls, setup: Setup, graph: Graph) -> "Workload":
         """A teacher with no weights keeps random ones: they cost the same to run."""
-        if graph.stages or graph.has_own_losses or any(node.batch_stats for node in graph.nodes.values()):
+        if graph.stages or graph.has_custom_losses or any(node.batch_stats for node in graph.nodes.values()):
             raise InputError("the baselines have no stages, own losses, penalties or batch_stats; time a graph without")
         templates, starts, traits = {}, {}, {}
         for (name, node), seed in zip(graph.nodes.items(), node_seeds(graph, setup.settings.seed), strict=True):

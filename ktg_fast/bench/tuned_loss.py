@@ -8,6 +8,7 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from ..graph import ENSEMBLE, GATES, LABEL, Edge, Graph
+from ..loss.gating import Gating, weighted_gates
 
 
 class TunedLoss:
@@ -23,13 +24,12 @@ class TunedLoss:
             columns = {
                 "source": [index[edge.source] for edge in edges],
                 "destination": [index[edge.destination] for edge in edges],
-                "base": [[edge.weight * gate.base] for edge, gate in zip(edges, gates, strict=True)],
-                "slope": [[edge.weight * gate.slope] for edge, gate in zip(edges, gates, strict=True)],
-                "lenient": [[not gate.needs_correct] for gate in gates],
+                "ignores_correct": [[not gate.needs_correct] for gate in gates],
                 "closer": [[edge.attention == "closer"] for edge in edges],
                 "attention_weight": [[edge.attention_weight] for edge in edges],
             }
-            return {key: torch.tensor(values, device=device) for key, values in columns.items()} if edges else None
+            tensors = {key: torch.tensor(values, device=device) for key, values in columns.items()}
+            return tensors | {"gating": Gating(weighted_gates(edges), device)} if edges else None
 
         self.labelled = gathered([edge for edge in live if edge.source == LABEL])
         kinds = {(edge.temperature, edge.prob) for edge in live if edge.source != LABEL and edge.prob != "none"}
@@ -58,9 +58,9 @@ class TunedLoss:
         right = logits.detach().max(-1).indices == labels if self.judges else None
 
         def gated(edges: dict[str, Any], values: Tensor, judged: bool = True) -> Tensor:
-            gate = edges["base"] + edges["slope"] * progress
+            gate = edges["gating"](progress)[:, None]
             if judged and right is not None:
-                gate = gate * (right[edges["source"]] | edges["lenient"])
+                gate = gate * (right[edges["source"]] | edges["ignores_correct"])
             return (gate * values).sum()
 
         def entropy(z: Tensor) -> Tensor:

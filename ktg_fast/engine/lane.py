@@ -43,7 +43,7 @@ class Lane:
         self.loss = GraphLoss(graph, executor.loss_backend, label_smoothing)
         self.width = len(graph.edges) + len(slots) + 1  # of a step's readings: edges' losses, then accuracies
         device, batches = executor.device, slots[0].batches
-        self._through_autograd = graph.has_own_losses
+        self._through_autograd = graph.has_custom_losses
         self._names = graph.names
         self.inputs, self.evaluation_inputs = map(torch.zeros_like, (slots[0].inputs, slots[0].evaluation_inputs))
 

@@ -30,7 +30,7 @@ def slot_specs(
     """A spec for each node. `models` gives each node's model: its name, its identity and its traits."""
     sizes = {name: map_size(name, models[name][2]) for name in graph.attending}
     common = common_size(graph.attention.windows, sizes.values()) if sizes else None
-    trained, own_losses = graph.trained, graph.has_own_losses
+    trained, own_losses = graph.trained, graph.has_custom_losses
     return [
         SlotSpec(
             *models[name],

@@ -50,6 +50,9 @@ Name = Annotated[Reference, AfterValidator(_file_name)]
 GateName = Annotated[str, AfterValidator(gate_name)]
 Temperature = Annotated[float, Field(ge=1e-3, le=1e3)]
 Weight = Annotated[float, Field(ge=0, le=1e9)]
+Option = bool | int | float | str | tuple[int | float | str, ...]
+Options = Annotated[dict[str, Option], Frozen]
+Layers = Annotated[tuple[Text, ...], Listed]
 Direction = Annotated[
     Literal["closer", "apart", "none"], AnyCase, BeforeValidator(lambda value: "none" if value is None else value)
 ]
@@ -104,6 +107,9 @@ class Edge(DocumentModel):
     weight: Weight = 1.0
     attention_weight: Weight = 1.0
     loss: Text | None = None
+    options: Options | None = None
+    layers: Layers | None = None
+    source_layers: Layers | None = None  # where they differ from the destination's
 
     @property
     def live(self) -> bool:
@@ -125,8 +131,10 @@ class Edge(DocumentModel):
             raise ValueError("the ensemble has no attention map; remove `attention`")
         if self.source == LABEL and built_in_terms:
             raise ValueError("a label edge is cross-entropy; remove `prob`, `attention` and `temperature`")
-        if self.loss and (built_in_terms or {self.source, self.destination} & {LABEL, ENSEMBLE}):
-            raise ValueError("an own `loss` joins two nodes, and takes no `prob`, `attention` or `temperature`")
+        if self.loss and ((self.prob, self.attention) != ("closer", "none") or self.source in (LABEL, ENSEMBLE)):
+            raise ValueError("a custom `loss` joins two nodes, and takes no `prob` or `attention`")
+        if not self.loss and (self.options or self.layers or self.source_layers):
+            raise ValueError("`options` and `layers` belong to a custom `loss`; name one, or remove them")
         if self.live and self.prob == self.attention == "none":
             raise ValueError("has no loss; set `prob` or `attention`, or `gate: cutoff`")
         return self
@@ -183,7 +191,7 @@ class Graph(DocumentModel):
         return tuple(name for name in self.nodes if name in ends)
 
     @property
-    def has_own_losses(self) -> bool:
+    def has_custom_losses(self) -> bool:
         return any(edge.loss for edge in self.live_edges) or any(node.penalty for node in self.nodes.values())
 
     def upstream(self, name: str) -> set[str]:

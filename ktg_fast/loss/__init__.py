@@ -1,6 +1,7 @@
 """The graph's loss, in Triton and in torch."""
 
-from .extensions import NodeView, register_edge_loss, register_penalty
+from . import terms as terms
+from .custom import NodeView, register_edge_loss, register_penalty
 from .maps import attention_map
 from .module import GraphLoss, LossOutput
 

@@ -6,7 +6,7 @@ from typing import Any, NamedTuple, Protocol
 import torch
 from torch import Tensor
 
-from ..graph import ENSEMBLE, GATES, LABEL, Edge, Graph
+from ..graph import ENSEMBLE, Graph
 
 IGNORED_LABEL = -100
 
@@ -58,17 +58,13 @@ class WithGradients(torch.autograd.Function):
         return (*scaled, None, None, None, None, None, None)
 
 
-def needs_correct(edge: Edge) -> bool:
-    return GATES[edge.gate].needs_correct and edge.source != LABEL
-
-
 def uses_ensemble(graph: Graph) -> bool:
     return any(ENSEMBLE in (edge.source, edge.destination) for edge in graph.live_edges)
 
 
 def ensemble_shares(graph: Graph) -> dict[int, float]:
-    """The part of the ensemble's label loss that each node bears."""
+    """The part of the ensemble's label loss that falls to each node."""
     if not any(edge.destination == ENSEMBLE for edge in graph.live_edges):
         return {}
-    bearers = [graph.names.index(name) for name in graph.trained if name in graph.members]
-    return dict.fromkeys(bearers, 1 / len(bearers))
+    learners = [graph.names.index(name) for name in graph.trained if name in graph.members]
+    return dict.fromkeys(learners, 1 / len(learners))

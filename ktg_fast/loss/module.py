@@ -3,7 +3,7 @@
 import os
 from collections.abc import Mapping, Sequence
 from contextlib import nullcontext
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor, nn
@@ -12,7 +12,7 @@ from ..errors import InputError, unknown
 from ..graph import ENSEMBLE, Graph
 from ..hardware import HAS_TRITON, uses_triton
 from .backend import IGNORED_LABEL, Backend, LossInputs, WithGradients
-from .extensions import NodeView, OwnLosses
+from .custom import CustomLosses, NodeView, terms_of
 from .maps import FromHalf, common_size, pooled
 from .torch_backend import TorchBackend
 
@@ -27,32 +27,58 @@ class LossOutput(NamedTuple):
     accuracy: Tensor  # [N + 1], on this batch. The last is the ensemble's, or 0 if no live edge touches it.
 
 
+def smoothing_of(graph: Graph, label_smoothing: float | Mapping[str, float]) -> list[float]:
+    """For each node, and then for the ensemble."""
+    smoothing = [
+        label_smoothing.get(name, 0) if isinstance(label_smoothing, Mapping) else label_smoothing
+        for name in (*graph.names, ENSEMBLE)
+    ]
+    if not all(0 <= value < 1 for value in smoothing):
+        raise InputError(f"label_smoothing must be at least 0 and below 1, not {label_smoothing}")
+    for index, node in enumerate(graph.nodes.values()):
+        if "label_smoothing" in node.training.model_fields_set:
+            smoothing[index] = node.training.label_smoothing
+    return smoothing
+
+
+def backend_for(graph: Graph, backend: str, smoothing: Sequence[float], device: torch.device) -> Backend:
+    if backend == "torch" or (backend == "auto" and not uses_triton(device)):
+        return TorchBackend(graph, smoothing, device)
+    if device.type != "cuda" and os.environ.get("TRITON_INTERPRET") != "1":
+        raise InputError('backend="triton" takes CUDA tensors, or CPU tensors under TRITON_INTERPRET=1')
+    from .triton_backend import TritonBackend
+
+    return TritonBackend(graph, smoothing, device)
+
+
 class GraphLoss(nn.Module):
     """The loss of a graph. `backend` is "triton", "torch", or "auto" for Triton on CUDA and torch elsewhere.
 
     `label_smoothing` is one value, or one for each name. A node's own `training.label_smoothing` comes first.
+    Custom losses are submodules, so their parameters are among this module's. Those that are built for their nodes'
+    sizes need `examples`, a view of each node.
     """
 
-    def __init__(self, graph: Graph, backend: str = "auto", label_smoothing: float | Mapping[str, float] = 0) -> None:
+    def __init__(
+        self,
+        graph: Graph,
+        backend: str = "auto",
+        label_smoothing: float | Mapping[str, float] = 0,
+        *,
+        examples: Sequence[NodeView] | None = None,
+        allow_code: bool = False,
+    ) -> None:
         super().__init__()
         if backend not in ("auto", "triton", "torch"):
             raise InputError(unknown("back end", backend, ["auto", "triton", "torch"]))
         if backend == "triton" and not HAS_TRITON:
             raise InputError('Triton is not installed; install a CUDA build of PyTorch, or use backend="torch"')
         self.graph, self.backend = graph, backend
-        self._smoothing = [
-            label_smoothing.get(name, 0) if isinstance(label_smoothing, Mapping) else label_smoothing
-            for name in (*graph.names, ENSEMBLE)
-        ]
-        if not all(0 <= value < 1 for value in self._smoothing):
-            raise InputError(f"label_smoothing must be at least 0 and below 1, not {label_smoothing}")
-        for index, node in enumerate(graph.nodes.values()):
-            if "label_smoothing" in node.training.model_fields_set:
-                self._smoothing[index] = node.training.label_smoothing
+        self._smoothing = smoothing_of(graph, label_smoothing)
         self._names, self._edges = graph.names, len(graph.edges)
         self._windows = graph.attention.windows
         self._attending = [graph.names.index(name) for name in graph.attending]
-        self._own = OwnLosses(graph) if graph.has_own_losses else None
+        self.custom = CustomLosses([term.build(examples, copies=False) for term in terms_of(graph, allow_code)])
         # Not buffers: a parent's .half() would round the tables, and DDP would broadcast them every step.
         self._backends: dict[str, Backend] = {}
 
@@ -65,16 +91,8 @@ class GraphLoss(nn.Module):
     def _prepare(self, name: str) -> None:
         if name in self._backends:
             return
-        device = torch.device(name)
         with torch.inference_mode(False):
-            if self.backend == "triton" or (self.backend == "auto" and uses_triton(device)):
-                if device.type != "cuda" and os.environ.get("TRITON_INTERPRET") != "1":
-                    raise InputError('backend="triton" takes CUDA tensors, or CPU tensors under TRITON_INTERPRET=1')
-                from .triton_backend import TritonBackend
-
-                self._backends[name] = TritonBackend(self.graph, self._smoothing, device)
-            else:
-                self._backends[name] = TorchBackend(self.graph, self._smoothing, device)
+            self._backends[name] = backend_for(self.graph, self.backend, self._smoothing, torch.device(name))
 
     def forward(
         self,
@@ -83,12 +101,14 @@ class GraphLoss(nn.Module):
         maps: PerNode | None = None,
         progress: float | Tensor = 1.0,
         aux: PerNode | None = None,
-        features: PerNode | None = None,
+        features: Tensor | Sequence[Tensor | Mapping[str, Tensor] | None] | None = None,
         modules: Sequence[nn.Module] | None = None,
+        indices: Tensor | None = None,
     ) -> LossOutput:
         """Give `logits` [B, C], `maps` [B, H, W] and `aux` [B, C] for each node, stacked or in a sequence.
 
-        `features` and `modules` are passed on to own losses and penalties.
+        `features`, `modules` and `indices` are passed on to custom losses and penalties. A node's `features` may map
+        layers' names to their outputs.
         """
         stacked = self._stack("logits", logits, range(len(self._names)), 2)
         device = stacked.device
@@ -106,13 +126,21 @@ class GraphLoss(nn.Module):
         with torch.autocast(device.type, enabled=False) if torch.is_autocast_enabled(device.type) else nullcontext():
             graded = self.on(device).grade(inputs)
         per_node, readings = WithGradients.apply(stacked, heads, seen, graded.per_node, *graded[2:]), graded.readings
-        if self._own is not None:
-            views = []
-            for i in range(len(stacked)):
-                module = None if modules is None else modules[i]
-                views.append(NodeView(stacked[i], None if features is None else features[i], module, module))
-            per_node, readings = self._own.added(per_node, readings, views, inputs.labels, progress)
+        if len(self.custom):
+            views = [self._view(i, stacked[i], features, modules) for i in range(len(stacked))]
+            losses, readings = list(per_node), readings.clone()
+            for built, value in zip(self.custom, self.custom(views, inputs.labels, indices, progress), strict=True):
+                losses[built.term.nodes[-1]] = losses[built.term.nodes[-1]] + value
+                if built.term.row is not None:
+                    readings[built.term.row] = value.detach()
+            per_node = torch.stack(losses)
         return LossOutput(per_node.sum(), per_node, readings[: self._edges], readings[self._edges :])
+
+    def _view(self, node: int, logits: Tensor, features: Any, modules: Sequence[nn.Module] | None) -> NodeView:
+        given, module = None if features is None else features[node], None if modules is None else modules[node]
+        if isinstance(given, Mapping):
+            return NodeView(logits, given.get(self.graph.nodes[self._names[node]].layer), given, module, module)
+        return NodeView(logits, given, {}, module, module)
 
     def _check_each(self, what: str, values: PerNode, needed: Sequence[int], dimensions: int) -> list[Tensor]:
         if len(values) != len(self._names):

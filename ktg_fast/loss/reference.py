@@ -1,5 +1,6 @@
-"""The loss edge by edge, in plain autograd. It shares no code with the back ends, which are checked against it."""
+"""The loss edge by edge, from the terms' definitions. It is the eager baseline's, and the back ends' reference."""
 
+import functools
 from collections.abc import Mapping, Sequence
 from typing import Any
 
@@ -7,7 +8,13 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from ..graph import ENSEMBLE, GATES, LABEL, Edge, Graph
+from ..graph import ENSEMBLE, LABEL, Graph
+from .gating import Gating, needs_correct, weighted_gates
+from .terms.attention import attention_term
+from .terms.label import label_term
+from .terms.prob import prob_term
+
+_gating = functools.lru_cache(16)(Gating)
 
 
 def _ensemble(graph: Graph, logits: Mapping[str, Tensor]) -> Tensor:
@@ -15,26 +22,9 @@ def _ensemble(graph: Graph, logits: Mapping[str, Tensor]) -> Tensor:
     return members.mean(0) if graph.ensemble.combine == "logits" else members.softmax(-1).mean(0).log()
 
 
-def _cropped(source: Tensor, destination: Tensor, size: int) -> tuple[Tensor, Tensor]:
-    height, width = source.shape[1:]
-    crops = []
-    for sample, peak in enumerate(source.flatten(1).argmax(1)):
-        top = min(max(int(peak) // width - size // 2, 0), height - size)
-        left = min(max(int(peak) % width - size // 2, 0), width - size)
-        crops.append([maps[sample, top : top + size, left : left + size] for maps in (source, destination)])
-    return torch.stack([u for u, _ in crops]), torch.stack([v for _, v in crops])
-
-
-def _attention(graph: Graph, edge: Edge, source: Tensor, destination: Tensor) -> Tensor:
-    terms = []
-    for size in graph.attention.windows or [0]:
-        pair = _cropped(source, destination, size) if size else (source, destination)
-        u, v = (F.normalize(maps.flatten(1), dim=1) for maps in pair)
-        if graph.attention.metric == "l2":
-            terms.append((u - v).norm(dim=1) * (1 if edge.attention == "closer" else -1))
-        else:
-            terms.append((u - v).square().mean(1) if edge.attention == "closer" else (u * v).sum(1))
-    return torch.stack(terms).mean(0)
+def _of_one_size(maps: Mapping[str, Any]) -> dict[str, Tensor]:
+    size: Any = tuple(min(values.shape[axis] for values in maps.values()) for axis in (1, 2)) if maps else ()
+    return {name: m if m.shape[1:] == size else F.adaptive_avg_pool2d(m, size) for name, m in maps.items()}
 
 
 def reference_losses(
@@ -47,50 +37,33 @@ def reference_losses(
     smoothing: float = 0.0,
 ) -> tuple[list[Tensor], list[float]]:
     """Each node's loss, and each edge's as read on the host."""
-    trained = graph.trained
-    named = {name: z if name in trained else z.detach() for name, z in zip(graph.names, logits, strict=True)}
+    names, trained = graph.names, graph.trained
+    named = {name: z if name in trained else z.detach() for name, z in zip(names, logits, strict=True)}
     if any(ENSEMBLE in (edge.source, edge.destination) for edge in graph.live_edges):
         named[ENSEMBLE] = _ensemble(graph, named)
-    heads = dict(zip(graph.names, [] if aux is None else aux, strict=False))
-    seen: dict[str, Any] = dict(zip(graph.names, [] if maps is None else maps, strict=False))
-    if attending := graph.attending:
-        size = min(seen[name].shape[1] for name in attending), min(seen[name].shape[2] for name in attending)
-        seen = {
-            name: seen[name] if seen[name].shape[1:] == size else F.adaptive_avg_pool2d(seen[name], size)
-            for name in attending
-        }
+    heads = {name: [head] for name, head in zip(names, () if aux is None else aux, strict=False) if head is not None}
+    seen = {} if maps is None else _of_one_size({name: maps[names.index(name)] for name in graph.attending})
+    gates = _gating(weighted_gates(graph.edges), "cpu")(torch.tensor(progress)).tolist()
 
-    per_node, per_edge = {name: logits[0].new_zeros(()) for name in graph.names}, []
-    for edge in graph.edges:
+    per_node, per_edge = {name: logits[0].new_zeros(()) for name in names}, []
+    for edge, gate in zip(graph.edges, gates, strict=True):
         if not edge.live:
             per_edge.append(0.0)
             continue
-        own, gate, temperature = named[edge.destination], GATES[edge.gate], edge.temperature
         if edge.source == LABEL:
-            outputs = [own, *([head] if (head := heads.get(edge.destination)) is not None else [])]
-            loss: Any = sum(F.cross_entropy(z, labels, reduction="none", label_smoothing=smoothing) for z in outputs)
+            loss = label_term([named[edge.destination], *heads.get(edge.destination, ())], labels, smoothing)
         else:
             source, loss = named[edge.source].detach(), 0
-            if edge.prob == "closer":
-                log_q, p = F.log_softmax(own / temperature, 1), F.softmax(source / temperature, 1)
-                loss = F.kl_div(log_q, p, reduction="none").sum(1) * temperature**2
-            elif edge.prob == "apart":
-                loss = (
-                    F.cosine_similarity(F.softmax(source / temperature, 1), F.softmax(own / temperature, 1))
-                    * temperature**2
-                )
+            if edge.prob != "none":
+                loss = prob_term(source, named[edge.destination], edge.prob, edge.temperature)
             if edge.attention != "none":
-                loss = loss + edge.attention_weight * _attention(
-                    graph, edge, seen[edge.source].detach(), seen[edge.destination]
-                )
-            if gate.needs_correct:
+                pair = seen[edge.source].detach(), seen[edge.destination]
+                loss = loss + edge.attention_weight * attention_term(*pair, edge.attention, graph.attention)
+            if needs_correct(edge):
                 loss = loss * (source.argmax(1) == labels)
-        opening = float(gate.schedule(torch.tensor(progress))) if gate.schedule else gate.base + gate.slope * progress
-        loss = (loss * (opening * edge.weight)).mean()
+        loss = (loss * gate).mean()
         per_edge.append(loss.item())
-        bearers = (
-            [name for name in graph.members if name in trained] if edge.destination == ENSEMBLE else [edge.destination]
-        )
-        for name in bearers:
-            per_node[name] = per_node[name] + (loss if len(bearers) == 1 else loss / len(bearers))
+        learners = [n for n in graph.members if n in trained] if edge.destination == ENSEMBLE else [edge.destination]
+        for name in learners:
+            per_node[name] = per_node[name] + (loss if len(learners) == 1 else loss / len(learners))
     return list(per_node.values()), per_edge

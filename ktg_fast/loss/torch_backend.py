@@ -8,9 +8,10 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from ..graph import ENSEMBLE, GATES, LABEL, Edge, Graph
-from . import terms
-from .backend import Graded, LossInputs, ensemble_shares, needs_correct, uses_ensemble
+from ..graph import ENSEMBLE, LABEL, Edge, Gate, Graph
+from . import closed_forms
+from .backend import Graded, LossInputs, ensemble_shares, uses_ensemble
+from .gating import Gating, needs_correct, weighted_gates
 
 # A distance is a difference of inner products. Below this, float32 leaves it fewer than four digits.
 _NEAR = 1e-2
@@ -20,7 +21,7 @@ class _Pairs(NamedTuple):
     """The edges that share a term, as [source, destination] tables."""
 
     rows: Tensor  # their places in the file, and one past the last where there is no edge
-    lenient: Tensor  # 0 where the gate needs the source to be right, else 1
+    ignores_correct: Tensor  # 0 where the gate needs the source to be right, else 1
     places: Tensor  # of the edges in the flattened table
 
 
@@ -66,17 +67,10 @@ class TorchBackend:
             -1, 1, 1, 1
         )
 
-        gates = [(edge.weight, GATES[edge.gate]) for edge in graph.edges]
-        self.base = tensor([weight * gate.base for weight, gate in gates] + [0])
-        self.slope = tensor([weight * gate.slope for weight, gate in gates] + [0])
-        self.schedules = [
-            (tensor([row], torch.int64), edge.weight, schedule)
-            for row, edge in live.values()
-            if (schedule := GATES[edge.gate].schedule)
-        ]
+        self.gating = Gating([*weighted_gates(graph.edges), (0, Gate())], device)  # the last stands for no edge
         index = {name: i for i, name in enumerate([*graph.names, ENSEMBLE])}
         self.no_ensemble = tensor([] if ENSEMBLE in names else [0])  # its accuracy's place in the readings
-        self.bearer = tensor([index[edge.destination] * edge.live for edge in graph.edges], torch.int64)
+        self.destinations = tensor([index[edge.destination] * edge.live for edge in graph.edges], torch.int64)
         self.frozen = (
             tensor([name in graph.frozen for name in graph.names], torch.bool).view(-1, 1, 1) if graph.frozen else None
         )
@@ -103,31 +97,31 @@ class TorchBackend:
         logits = inputs.logits.transpose(0, 1).contiguous().to(dtype)  # [B, N, C]
         if self.members is not None:
             members = logits.index_select(1, self.members)
-            logits = torch.cat([logits, terms.ensemble_logits(members, self.combine, 1)[:, None]], 1)
+            logits = torch.cat([logits, closed_forms.ensemble_logits(members, self.combine, 1)[:, None]], 1)
         hits = (logits.max(2, keepdim=True).indices == labels).to(dtype)
-        openings = self._openings(inputs.progress).to(dtype) / labels.shape[0]
-        per_edge, distances = torch.zeros_like(openings), []
+        gates = self.gating(inputs.progress).to(dtype) / labels.shape[0]
+        per_edge, distances = torch.zeros_like(gates), []
 
         def gated(pairs: _Pairs) -> Tensor:
             judges = hits if pairs is not self.looking else hits[:, :nodes]
-            return judges.maximum(pairs.lenient) * openings.take(pairs.rows)
+            return judges.maximum(pairs.ignores_correct) * gates.take(pairs.rows)
 
         def count(rows: Tensor, weighted: Tensor, scale: float = 1) -> None:
             per_edge.index_add_(0, rows.view(-1), weighted.sum(0).view(-1), alpha=scale)
 
         softened = {1.0: _softmax(logits)}
-        label_weights = openings.take(self.label_rows)
+        label_weights = gates.take(self.label_rows)
         smoothing = None if self.smoothing is None else self.smoothing.to(dtype)
         if not inputs.labels_in_range:
-            labels, factor = terms.usable_labels(labels, logits.shape[2])
+            labels, factor = closed_forms.usable_labels(labels, logits.shape[2])
             label_weights = label_weights * factor
-        loss, gradient = terms.cross_entropy(*softened[1.0], labels, label_weights, smoothing)
+        loss, gradient = closed_forms.cross_entropy(*softened[1.0], labels, label_weights, smoothing)
         count(self.label_rows, loss)
         for temperature, prob, pairs in self.probs:
             if temperature not in softened:
                 softened[temperature] = _softmax(logits / temperature)
             weights = gated(pairs)
-            term = terms.divergence if prob == "closer" else terms.cosine
+            term = closed_forms.divergence if prob == "closer" else closed_forms.cosine
             loss = term(*softened[temperature], weights, gradient, temperature)
             count(pairs.rows, loss * weights, temperature**2)
             distances += [(loss.sum(0), pairs.places)] if prob == "closer" else []
@@ -138,23 +132,23 @@ class TorchBackend:
             for node in inputs.aux_nodes:
                 own = slice(node, node + 1)
                 head = _softmax(inputs.aux[own].to(dtype).transpose(0, 1))
-                loss, slope = terms.cross_entropy(
+                loss, slope = closed_forms.cross_entropy(
                     *head, labels, label_weights[..., own, :], None if smoothing is None else smoothing[own]
                 )
                 count(self.label_rows[own], loss)
                 grad_aux[own] = slope.transpose(0, 1)
         if inputs.maps is not None:
             weights, maps = gated(self.looking) * self.attention_weight, inputs.maps.to(dtype).transpose(0, 1)
-            loss, slope, squared = terms.attention(maps, weights, self.closer, self.windows, self.metric)
+            loss, slope, squared = closed_forms.attention(maps, weights, self.closer, self.windows, self.metric)
             count(self.looking.rows, loss * weights)
             grad_maps = slope.float().transpose(0, 1).masked_fill_(self.unwatched, 0)
             distances.append((squared.sum(0), self.looking.places))
 
         per_edge = per_edge[:-1]
-        per_node = per_edge.new_zeros(logits.shape[1]).index_add_(0, self.bearer, per_edge)
+        per_node = per_edge.new_zeros(logits.shape[1]).index_add_(0, self.destinations, per_edge)
         if self.shares is not None and self.members is not None:
             per_node[:nodes] += torch.where(self.shares > 0, self.shares * per_node[nodes], 0.0)
-            slope = terms.ensemble_gradient(members, logits[:, nodes:], gradient[:, nodes:], self.combine)
+            slope = closed_forms.ensemble_gradient(members, logits[:, nodes:], gradient[:, nodes:], self.combine)
             spread = torch.zeros_like(gradient[:, :nodes]).index_copy_(1, self.members, slope).transpose(0, 1)
             grad_shared = spread.float().masked_fill_(self.shares.view(-1, 1, 1) == 0, 0)
         if self.members is not None:
@@ -166,13 +160,6 @@ class TorchBackend:
         return Graded(
             per_node.float(), readings.float(), grad_logits, grad_aux, grad_maps, grad_shared, self.shares
         ), distances
-
-    def _openings(self, progress: Tensor) -> Tensor:
-        """weight · gate, before `correct` has its say."""
-        openings = torch.addcmul(self.base, self.slope, progress)
-        for row, weight, schedule in self.schedules:
-            openings.index_add_(0, row, openings.new_ones(1) * weight * schedule(progress))
-        return openings
 
 
 def _softmax(logits: Tensor) -> tuple[Tensor, Tensor]:

@@ -9,7 +9,8 @@ from torch import Tensor
 from ..graph import ENSEMBLE, GATES, LABEL, Graph
 from ..kernels import table as t
 from ..kernels.graph_loss import bound_graph_loss, graph_loss
-from .backend import Graded, LossInputs, ensemble_shares, needs_correct, uses_ensemble
+from .backend import Graded, LossInputs, ensemble_shares, uses_ensemble
+from .gating import Gating, needs_correct, weighted_gates
 
 _DIRECTIONS = {"none": 0, "closer": t.CLOSER.value, "apart": t.APART.value}
 _NODE_COLUMNS = t.SHARED_LOSS.value + 1  # beyond the sources, the readings that make up a node's loss
@@ -25,7 +26,7 @@ class TritonBackend:
             for field, value in values.items():
                 table[(destination * (nodes + 1) + source) * fields + field] = value
 
-        places, self.schedules = [], []
+        places, scheduled = [], {}
         for edge in graph.edges:
             destination = index.get(edge.destination, nodes)
             source = {LABEL: nodes, ENSEMBLE: destination, **index}[edge.source]
@@ -45,14 +46,16 @@ class TritonBackend:
             }
             put(destination, source, cell)
             if gate.schedule:
-                base = (destination * (nodes + 1) + source) * fields + t.BASE.value
-                self.schedules.append((torch.tensor([base], device=device), edge.weight, gate.schedule))
+                scheduled[(destination * (nodes + 1) + source) * fields + t.BASE.value] = edge
         shares = ensemble_shares(graph)
         for name in graph.members if uses_ensemble(graph) else ():
             put(nodes, index[name], {t.MEMBER.value: 1, t.SHARE.value: shares.get(index[name], 0)})
         places += [node * width + nodes + t.OWN_HIT.value for node in range(nodes)] + [nodes + t.ENSEMBLE_HIT.value]
 
         self.table = torch.tensor(table, dtype=torch.float32, device=device)
+        # A custom gate's value goes into the table anew at each step.
+        self.scheduled = torch.tensor(list(scheduled), device=device) if scheduled else None
+        self.gating = Gating(weighted_gates(list(scheduled.values())), device) if scheduled else None
         self.places = torch.tensor(places, device=device)
         self.windows = torch.tensor(graph.attention.windows or [0], dtype=torch.int32, device=device)
         self.shares = torch.tensor([shares.get(i, 0) for i in range(nodes)], dtype=torch.float32, device=device)
@@ -73,7 +76,7 @@ class TritonBackend:
         (logits, aux, maps, shared), per_node = _present(gradients), table.new_empty(0)
 
         def graded() -> Graded:
-            if self.schedules:
+            if self.gating:
                 table.copy_(self._scheduled(inputs.progress))
             if maps is not None:
                 maps.zero_()
@@ -83,10 +86,9 @@ class TritonBackend:
         return graded
 
     def _scheduled(self, progress: Tensor) -> Tensor:
-        table = self.table
-        for place, weight, schedule in self.schedules:
-            table = table.index_add(0, place, table.new_ones(1) * weight * schedule(progress))
-        return table
+        if self.scheduled is None or self.gating is None:
+            return self.table
+        return self.table.index_copy(0, self.scheduled, self.gating(progress))
 
     def _arguments(self, inputs: LossInputs, table: Tensor) -> tuple[Any, ...]:
         aux_nodes = sum(1 << node for node in inputs.aux_nodes)

@@ -1,14 +1,13 @@
 """From a model's name to its blueprint."""
 
 import importlib.util
-import pkgutil
 import re
 from functools import partial
 
 import torch
 from torch import nn
 
-from ..errors import InputError, first_line, unknown
+from ..errors import InputError, imported, unknown
 from .abn import AttentionBranchNetwork
 from .blueprint import Blueprint, Factory
 from .cifar import ResNet, WideResNet
@@ -46,7 +45,7 @@ def blueprint_for(name: str, pretrained: bool | None = None, *, allow_code: bool
             )
         blueprint = Blueprint(plain, partial(WideResNet, depth, width), 32)
     elif ":" in name:
-        blueprint = Blueprint(name, _imported(name, allow_code), own=True)
+        blueprint = Blueprint(name, imported("model", name, allow_code), own=True)
     else:
         return _from_library(name, plain, pretrained)
     if pretrained:
@@ -64,20 +63,6 @@ def _from_library(name: str, plain: str, pretrained: bool | None) -> Blueprint:
     if importlib.util.find_spec("timm") and importlib.import_module("timm").is_model(name):
         return timm_blueprint(name, pretrained)
     raise InputError(unknown("model", name, [*MODELS, "wrn28_2", *known]))
-
-
-def _imported(name: str, allowed: bool) -> Factory:
-    if not allowed:
-        raise InputError(
-            f'model "{name}" would import and run Python code; if you trust it, pass --allow-code (allow_code=True)'
-        )
-    try:
-        factory = pkgutil.resolve_name(name)
-    except Exception as error:
-        raise InputError(f'model "{name}": cannot be imported: {first_line(error)}') from error
-    if not callable(factory):
-        raise InputError(f'model "{name}": is not a function or a class')
-    return factory
 
 
 def build_model(name: str, num_classes: int, in_channels: int = 3, image_size: int | None = None) -> nn.Module:

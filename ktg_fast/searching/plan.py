@@ -13,7 +13,7 @@ from ..errors import InputError, unknown
 from ..files import PathLike
 from ..graph import ENSEMBLE, Graph
 from ..graph.lookup import GraphLike, graph_from, is_preset
-from ..loss.extensions import EDGE_LOSSES, PENALTIES
+from ..loss.custom import EDGE_LOSSES, PENALTIES
 from ..loss.maps import common_size
 from ..models import Factory
 from ..training.events import Callback

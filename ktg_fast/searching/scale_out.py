@@ -20,7 +20,7 @@ from ..errors import InputError, Interrupted, KtgError, first_line, import_extra
 from ..graph import GATES
 from ..hardware import core_count
 from ..jobs import JOB
-from ..loss.extensions import EDGE_LOSSES, PENALTIES
+from ..loss.custom import EDGE_LOSSES, PENALTIES
 from ..models.registry import MODELS
 from ..training.settings import Settings
 from .plan import Plan

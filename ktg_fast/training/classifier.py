@@ -19,7 +19,7 @@ from ..files import FORMAT, PathLike, replacing
 from ..graph import ENSEMBLE, Node
 from ..hardware import core_count, pick_device, pick_precision
 from ..jobs import read_job
-from ..loss.terms import ensemble_logits
+from ..loss.closed_forms import ensemble_logits
 from ..models import Network
 from ..models.weights import fitted, read_tensors, write_tensors
 from .node_models import Blueprints, OwnModels

@@ -9,7 +9,7 @@ from torch import Tensor
 from ..data import Feed
 from ..data.feed import Fill
 from ..graph import ENSEMBLE, Graph
-from ..loss.terms import ensemble_logits
+from ..loss.closed_forms import ensemble_logits
 from .readings import diverged
 
 _MOST_LOGITS = 1 << 24  # that a graph holds at once

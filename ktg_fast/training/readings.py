@@ -5,7 +5,7 @@ from torch import Tensor
 
 from ..errors import DivergedError
 from ..graph import ENSEMBLE, GATES, Graph
-from ..loss.backend import needs_correct
+from ..loss.gating import Gating, needs_correct
 
 
 def diverged(name: str, epoch: int, what: str) -> DivergedError:
@@ -35,12 +35,9 @@ def train_accuracy(graph: Graph, readings: Tensor) -> dict[str, float]:
 
 def mean_gates(graph: Graph, readings: Tensor, progress: Tensor) -> list[float]:
     hits = dict(zip((*graph.names, ENSEMBLE), readings[:, len(graph.edges) :].T, strict=True))
-    means = []
-    for edge in graph.edges:
-        gate = GATES[edge.gate]
-        if gate.schedule:
-            values = torch.tensor([float(gate.schedule(at)) for at in progress])
-        else:
-            values = gate.base + gate.slope * progress
-        means.append(float((values * hits[edge.source] if needs_correct(edge) else values).mean()))
-    return means
+    gating = Gating([(1, GATES[edge.gate]) for edge in graph.edges], "cpu")
+    gates = torch.stack(list(map(gating, progress)), 1) if gating.schedules else gating(progress[:, None]).T
+    return [
+        float((values * hits[edge.source] if needs_correct(edge) else values).mean())
+        for edge, values in zip(graph.edges, gates, strict=True)
+    ]
