@@ -14,7 +14,8 @@ from hypothesis import strategies as st
 from ktg_fast import Data, InputError, Settings, open_data, preset, register_data, train
 from ktg_fast.data import Augmentation, DeviceImages, Feed, Split
 
-from .parts import TINY, class_folders, cli, colour_arrays, colours, splits
+from .parts import TINY, cli, colour_arrays, colours, splits
+from .trees import class_folders
 
 CLEAN = colour_arrays(train=24, test=8)
 
@@ -49,6 +50,34 @@ def both(kind, change):
 def test_arrays_mean_what_they_appear_to(tmp_path, changes):
     for split, name in zip(splits(saved(tmp_path, **changes)), ("train", "test"), strict=True):
         assert np.array_equal(split.images, CLEAN[f"x_{name}"]) and np.array_equal(split.labels, CLEAN[f"y_{name}"])
+
+
+@pytest.mark.parametrize(
+    "names",
+    [
+        "train_images train_labels test_images test_labels",
+        "trainX trainY testX testY",
+        "Xtr Ytr Xte Yte",
+        "train_data train_targets valid_data valid_targets",
+        "images labels x_val y_val",
+        "X y",
+        "arr_0 arr_1",
+    ],
+)
+def test_arrays_under_other_usual_names(tmp_path, names):
+    np.savez(tmp_path / "a.npz", **dict(zip(names.split(), CLEAN.values(), strict=False)), class_names=list("wxyz"))
+    data = open_data(tmp_path / "a.npz")
+    found = [read(data.size) for read in (data.read_train, data.read_test) if read]
+    assert [a.tolist() for split in found for a in (split.images, split.labels)] == [
+        array.tolist() for array in CLEAN.values()
+    ][: len(names.split())]
+    assert data.classes == tuple("wxyz") and data.as_format_1().classes == tuple("0123")
+
+
+def test_validation_arrays_are_a_third_split(tmp_path):
+    data = open_data(saved(tmp_path, val_images=CLEAN["x_test"][:5], val_labels=np.eye(9)[[0, 1, 2, 3, 0]]))
+    assert data.read_validation(data.size).labels.tolist() == [0, 1, 2, 3, 0] and len(splits(data)[1]) == 8
+    assert data.unused == {"x_val (validation)": 5}
 
 
 @pytest.mark.parametrize("change", [lambda x: x[..., 0], lambda x: x[..., :1], lambda x: x[:, None, :, :, 0]])
@@ -90,7 +119,7 @@ def test_bad_arrays_are_named(tmp_path, changes, message):
 )
 def test_a_held_out_part_is_stratified_and_apart(counts, fraction, seed):
     labels = np.repeat(np.arange(len(counts) + 1), [*counts, 20])
-    whole = Split.whole(np.zeros((len(labels), 1, 1, 1), np.uint8), labels)
+    whole = Split.whole(np.arange(len(labels), dtype=np.uint16).view(np.uint8).reshape(-1, 1, 2, 1), labels)
     rest, part = whole.divided(fraction, seed)
     assert sorted([*rest.rows, *part.rows]) == list(range(len(labels))) and set(labels[rest.rows]) == set(labels)
     assert (

@@ -11,7 +11,8 @@ from scipy.io import savemat
 from ktg_fast import InputError, Settings, TrainResult, open_data
 from ktg_fast.models import blueprint_for
 
-from .parts import COLOURS, TINY, class_folders, cli, picture, splits
+from .parts import COLOURS, TINY, cli, splits
+from .trees import class_folders, picture
 
 
 def test_a_real_folder(tmp_path, caplog):

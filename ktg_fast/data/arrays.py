@@ -1,22 +1,48 @@
 """Arrays as people save them: any channel order, grey or colour, float or integer, and labels of any kind."""
 
+import re
 import zipfile
 import zlib
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Collection, Sequence
+from dataclasses import replace
+from functools import partial
 from pathlib import Path
+from typing import Any
 
 import numpy as np
 from PIL import Image
 
 from ..errors import InputError, first_line, unknown
-from .dataset import MAX_CLASSES, MAX_SIDE, Data, Size, Split
+from .dataset import MAX_CLASSES, MAX_SIDE, Contents, Size, Split, image_keys
 from .pictures import fitted_picture
 
 MAX_NPZ_BYTES = 64 << 30  # unpacked
 _CHANNEL_COUNTS = (1, 3, 4)
+_KINDS = {"x": "x|images?|imgs?|data|inputs?|features|arr0", "y": "y|labels?|targets?|arr1"}
+_SPLITS = {"train": "train|training|tr", "test": "test|testing|te", "val": "val|valid|validation|dev"}
 
 
-def data_from_npz(path: Path) -> Data:
+def _usual_names(path: Path, keys: Collection[str]) -> dict[str, str]:
+    """The file's own name for x_train, y_test, classes and so on."""
+    found = {key.lower(): key for key in keys}
+
+    def adopt(usual: str, pattern: str) -> None:
+        fitting = [key for key in keys if re.fullmatch(pattern, re.sub(r"[\W_]", "", key.lower()))]
+        if fitting and usual not in found:
+            if len(fitting) > 1:
+                raise InputError(f"{path}: both {fitting[0]} and {fitting[1]} could be {usual}; give one that name")
+            found[usual] = fitting[0]
+
+    if "arr_2" not in keys:  # the order of more than two unnamed arrays is anyone's guess
+        for kind, words in _KINDS.items():
+            for split, names in _SPLITS.items():
+                adopt(f"{kind}_{split}", f"({words})({names})|({names})(set)?({words})")
+            adopt(f"{kind}_train", words)
+    adopt("classes", "(class|label|target)names")
+    return found
+
+
+def data_from_npz(path: Path) -> Contents:
     def read(key: str) -> np.ndarray:
         try:
             with np.load(path, allow_pickle=False) as file:
@@ -35,11 +61,15 @@ def data_from_npz(path: Path) -> Data:
         raise InputError(f"{path}: is not a whole .npz file; write it with numpy.savez") from error
     if sum(sizes.values()) > MAX_NPZ_BYTES:
         raise InputError(f"{path}: unpacks to more than the limit of {MAX_NPZ_BYTES >> 30} GiB; use a folder of images")
-    spelled = {key.lower(): key for key in sizes}
-    return data_from_arrays(str(path), lambda key: read(spelled[key]), set(spelled), None)
+    spelled = _usual_names(path, sizes)
+    data = data_from_arrays(str(path), lambda key: read(spelled[key]), set(spelled), None)
+    if spelled.get("classes", "classes").lower() != "classes":
+        labels = np.unique(_as_column(read(spelled["y_train"]), str(path)))
+        data = replace(data, in_format_1={**data.in_format_1, "classes": tuple(map(str, labels))})
+    return data
 
 
-def data_from_arrays(name: str, read: Callable[[str], np.ndarray], keys: set[str], flip: bool | None) -> Data:
+def data_from_arrays(name: str, read: Callable[[str], np.ndarray], keys: set[str], flip: bool | None) -> Contents:
     has_test = bool(keys & {"x_test", "y_test"})
     for key in ("x_train", "y_train", *(("x_test", "y_test") if has_test else ())):
         if key not in keys:
@@ -56,14 +86,20 @@ def data_from_arrays(name: str, read: Callable[[str], np.ndarray], keys: set[str
             raise InputError(f"{name}: x_{which} has {len(x):,} images, but y_{which} has {len(y):,} labels")
         if x.shape[1:] != images.shape[1:]:
             raise InputError(f"{name}: x_{which} has images of {list(x.shape[1:])}, unlike x_train's")
-        return Split.whole(_shrunk(x, size), encoded(y, values, f"{name}: y_{which}"))
+        return Split.whole(_shrunk(x, size), encoded(y, values, f"{name}: y_{which}"), keys=image_keys(x))
 
-    def read_test(size: Size) -> Split:
-        x = _as_images(read("x_test"), unit_range, f"{name}: x_test")
-        return split(x, _as_column(read("y_test"), f"{name}: y_test"), "test", size)
+    def read_split(which: str, size: Size) -> Split:
+        x = _as_images(read(f"x_{which}"), unit_range, f"{name}: x_{which}")
+        return split(x, _as_column(read(f"y_{which}"), f"{name}: y_{which}"), which, size)
 
+    held_out: dict[str, Any] = {"read_test": partial(read_split, "test") if has_test else None}
+    if {"x_val", "y_val"} <= keys and has_test:
+        unused = {"x_val (validation)": len(_as_column(read("y_val"), f"{name}: y_val"))}
+        held_out |= {"read_validation": partial(read_split, "val"), "unused": unused}
+    elif {"x_val", "y_val"} <= keys:
+        held_out = {"read_test": partial(read_split, "val"), "in_format_1": held_out}
     channels = images.shape[3]
-    return Data(
+    return Contents(
         name,
         classes,
         (images.shape[1], images.shape[2]),
@@ -71,7 +107,7 @@ def data_from_arrays(name: str, read: Callable[[str], np.ndarray], keys: set[str
         flip=channels == 3 if flip is None else flip,  # grey arrays are most often digits or letters
         photographs=False,
         read_train=lambda size: split(images, labels, "train", size),
-        read_test=read_test if has_test else None,
+        **held_out,
     )
 
 

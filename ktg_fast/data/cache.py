@@ -13,28 +13,34 @@ from filelock import FileLock
 from ..errors import InputError
 from ..files import cache_folder, digest, file_digest, read_record, remove_scratch, replacing, storing, write_record
 from ..hardware import core_count
-from .dataset import Size, Split
-from .pictures import read_picture
+from .dataset import Size, Split, printable
+from .pictures import read_keyed_picture
 
 log = logging.getLogger(__name__)
 _CHUNK = 256
 
 
-def write_images(file: IO[bytes], read: Callable[[int], np.ndarray], shape: tuple[int, ...], workers: int) -> None:
-    """Write an .npy file a chunk at a time. Plain writes report a full disk; a memory map would crash."""
+def write_images(
+    file: IO[bytes], read: Callable[[int], tuple[np.ndarray, int]], shape: tuple[int, ...], workers: int
+) -> list[int]:
+    """Write an .npy file, and return the images' keys. Plain writes report a full disk; a memory map would crash."""
     header = io.BytesIO()
     np.lib.format.write_array_header_1_0(header, {"descr": "|u1", "fortran_order": False, "shape": shape})
     file.write(header.getvalue())
+    keys = []
     with ThreadPoolExecutor(workers) as pool:
         for start in range(0, shape[0], _CHUNK):
-            file.writelines(image.tobytes() for image in pool.map(read, range(start, min(start + _CHUNK, shape[0]))))
+            for image, key in pool.map(read, range(start, min(start + _CHUNK, shape[0]))):
+                file.write(image.tobytes())
+                keys.append(key)
+    return keys
 
 
 def _stamp(path: Path) -> tuple[int, int, int]:
     try:
         status = path.stat()
     except OSError as error:
-        raise InputError(f"{path}: {error.strerror}") from error
+        raise InputError(f"{printable(path)}: {error.strerror}") from error
     return status.st_size, status.st_mtime_ns, status.st_ctime_ns
 
 
@@ -49,14 +55,17 @@ def decoded(paths: Sequence[Path], labels: Sequence[int], size: Size, channels: 
         with FileLock(stem.with_suffix(".lock")):
             try:
                 known = read_record(record)
-                fresh = known["files"] == files and known["array"] == list(_stamp(array)[:2])
+                fresh = known["files"] == files and known["array"] == list(_stamp(array)[:2]) and "keys" in known
             except InputError:
                 fresh = False
             if not fresh:
                 log.info("decoding %s pictures at %d×%d", f"{len(paths):,}", *size)
                 remove_scratch(array)
                 with replacing(array) as scratch, scratch.open("wb") as file:
-                    write_images(file, lambda i: read_picture(paths[i], size, channels), shape, core_count())
-                known = {"files": files, "array": _stamp(array)[:2], "digest": file_digest(array)}
-                write_record(record, known)
-            return Split.whole(np.load(array, mmap_mode="c"), np.array(labels), known["digest"])
+                    keys = write_images(
+                        file, lambda i: read_keyed_picture(paths[i], size, channels), shape, core_count()
+                    )
+                known = {"files": files, "array": _stamp(array)[:2], "digest": file_digest(array), "keys": keys}
+                write_record(record, known, compact=True)
+            images = np.load(array, mmap_mode="c")
+            return Split.whole(images, np.array(labels), known["digest"], np.array(known["keys"], np.uint64))

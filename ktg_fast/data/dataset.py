@@ -2,9 +2,9 @@
 
 import hashlib
 from collections import Counter
-from collections.abc import Callable
-from dataclasses import dataclass, replace
-from typing import Any
+from collections.abc import Callable, Iterable, Mapping
+from dataclasses import dataclass, field, replace
+from typing import Any, Self
 
 import numpy as np
 
@@ -23,18 +23,44 @@ def array_digest(array: np.ndarray) -> str:
     ).hexdigest()[:20]
 
 
+def bytes_key(content: bytes) -> int:
+    return int.from_bytes(hashlib.sha256(content).digest()[:8])
+
+
+def image_key(pixels: np.ndarray) -> int:
+    """Of uint8 [H, W, C]. Grey is the same image in one channel or three. Stored runs depend on this definition."""
+    content = pixels.tobytes()
+    if pixels.shape[2] == 3 and content[:96:3] == content[1:96:3] and content[::3] == content[1::3] == content[2::3]:
+        content = content[::3]
+    return bytes_key(b"%d %d " % pixels.shape[:2] + content)
+
+
+def image_keys(images: Iterable[np.ndarray]) -> np.ndarray:
+    return np.fromiter(map(image_key, images), np.uint64)
+
+
+def printable(text: object) -> str:
+    """With the bytes of a file name that are not UTF-8 written as escapes."""
+    return str(text).encode(errors="surrogateescape").decode(errors="backslashreplace")
+
+
 @dataclass(frozen=True, eq=False)
 class Split:
-    """Some `rows` of uint8 `images` [n, H, W, C] and their `labels` [n]. Subsets share the arrays."""
+    """Some `rows` of uint8 `images` [n, H, W, C], their `labels` [n] and their `keys` [n]. Subsets share the arrays."""
 
     images: np.ndarray
     labels: np.ndarray
     rows: np.ndarray
     images_digest: str
+    keys: np.ndarray  # uint64, of each image's own content, before it was resized
+    by_position: bool = False  # divided as in format 1, which knew no keys
 
     @classmethod
-    def whole(cls, images: np.ndarray, labels: np.ndarray, images_digest: str | None = None) -> "Split":
-        return cls(images, labels.astype(np.int64), np.arange(len(labels)), images_digest or array_digest(images))
+    def whole(
+        cls, images: np.ndarray, labels: np.ndarray, images_digest: str | None = None, keys: np.ndarray | None = None
+    ) -> "Split":
+        keys = image_keys(images) if keys is None else keys
+        return cls(images, labels.astype(np.int64), np.arange(len(labels)), images_digest or array_digest(images), keys)
 
     def __len__(self) -> int:
         return len(self.rows)
@@ -49,22 +75,30 @@ class Split:
         return digest(self.source_digest, array_digest(self.rows))
 
     def divided(self, fraction: float, seed: int) -> "tuple[Split, Split]":
-        """(the rest, a seeded, stratified `fraction`). Every class keeps an image in the rest."""
-        labels = self.labels[self.rows]
-        order = np.random.default_rng(seed).permutation(len(labels))
+        """(the rest, a seeded, stratified `fraction`). Copies stay together. Each class keeps an image in the rest."""
+        labels, keys = self.labels[self.rows], self.rows if self.by_position else self.keys[self.rows]
+        firsts = np.sort(np.unique(keys, return_index=True)[1])
+        order = firsts[np.random.default_rng(seed).permutation(len(firsts))]
         order = order[np.argsort(labels[order], kind="stable")]
         # Every (1 / fraction)th image of the class-sorted order: unlike scikit-learn's split, any class size works.
-        taken = np.diff(np.floor(np.arange(len(order) + 1) * fraction + 0.5)) > 0
-        starts = np.flatnonzero(np.diff(labels[order], prepend=-1))
-        taken[starts[np.logical_and.reduceat(taken, starts)]] = False
-        if not taken.any():
-            raise InputError(f"{len(self)} images are too few to hold out {fraction:.0%} of them; add more")
-        rest, part = (replace(self, rows=self.rows[np.sort(order[mask])]) for mask in (~taken, taken))
-        return rest, part
+        chosen = order[np.diff(np.floor(np.arange(len(order) + 1) * fraction + 0.5)) > 0]
+        taken = np.isin(keys, keys[chosen])
+        bare = order[~np.isin(labels[order], labels[~taken])]
+        taken &= ~np.isin(keys, keys[bare[np.unique(labels[bare], return_index=True)[1]]])
+        taken &= ~np.isin(keys, keys[~np.isin(labels, labels[~taken])])  # a class of copies of other classes' images
+        return self._parted(taken, fraction)
 
     def with_holdout(self) -> "tuple[Split, Split]":
-        """For data that has no test split. It is the same for every seed."""
-        return self.divided(HOLDOUT, seed=0)
+        """For data that has no test split. An image's side follows from its key alone, so nothing can move it."""
+        if self.by_position:
+            return self.divided(HOLDOUT, seed=0)
+        return self._parted(self.keys[self.rows] < np.uint64(HOLDOUT * 2**64), HOLDOUT)
+
+    def _parted(self, taken: np.ndarray, fraction: float) -> "tuple[Split, Split]":
+        if not taken.any():
+            different = len(np.unique(self.keys[self.rows]))
+            raise InputError(f"{different} different images are too few to hold out {fraction:.0%} of them; add more")
+        return replace(self, rows=self.rows[~taken]), replace(self, rows=self.rows[taken])
 
     def statistics(self) -> tuple[tuple[float, ...], tuple[float, ...]]:
         """Each channel's mean and standard deviation, over about 16 million pixels."""
@@ -81,8 +115,8 @@ Reader = Callable[[Size], Split]
 
 
 @dataclass(frozen=True, eq=False)
-class Data:
-    """`read_train` and `read_test` take the size to store pictures at. Arrays that are smaller stay as they are."""
+class Contents:
+    """What a loader found. The readers take the size to store pictures at. Arrays that are smaller stay as they are."""
 
     name: str
     classes: tuple[str, ...]
@@ -92,8 +126,15 @@ class Data:
     photographs: bool  # decoded from files, so that any size can be had
     read_train: Reader
     read_test: Reader | None
+    read_validation: Reader | None = None  # a third split, which is neither trained nor tested on
+    unused: Mapping[str, int] = field(default_factory=dict)  # "place (reason)": images neither trained nor tested on
+    by_position: bool = False  # see Split
+    in_format_1: Mapping[str, Any] = field(default_factory=dict)  # the fields that format 1 read otherwise
 
     def __post_init__(self) -> None:
+        for name in (self.name, *self.classes):
+            if printable(name) != name:  # a job records these as text
+                raise InputError(printable(f'{self.name}: the name "{name}" is not UTF-8; rename it'))
         if not 2 <= len(self.classes) <= MAX_CLASSES:
             raise InputError(f"{self.name}: needs 2 to {MAX_CLASSES:,} classes, and has {len(self.classes):,}")
         if len(set(self.classes)) < len(self.classes):
@@ -101,38 +142,32 @@ class Data:
                 f'{self.name}: "{Counter(self.classes).most_common(1)[0][0]}" names two classes; rename one'
             )
 
-    @staticmethod
-    def from_arrays(
-        x_train: Any,
-        y_train: Any,
-        x_test: Any = None,
-        y_test: Any = None,
-        *,
-        classes: Any = None,
-        flip: bool | None = None,
-    ) -> "Data":
-        """Images and labels in any of the forms that an .npz file may hold."""
-        from .arrays import data_from_arrays
-
-        given = {"x_train": x_train, "y_train": y_train, "x_test": x_test, "y_test": y_test, "classes": classes}
-        arrays = {key: np.asarray(value) for key, value in given.items() if value is not None}
-        return data_from_arrays("arrays", arrays.__getitem__, set(arrays), flip)
-
-    @staticmethod
-    def from_datasets(train: Any, test: Any = None, *, classes: Any = None, flip: bool | None = None) -> "Data":
-        """torch Datasets of (image, label). Each image is read once, so leave out random transforms."""
-        from .torch_datasets import data_from_datasets
-
-        return data_from_datasets(train, test, classes, flip)
+    def as_format_1(self) -> Self:
+        """With the splits and class names that a job of format 1 recorded."""
+        return replace(self, by_position=True, **self.in_format_1)
 
     @property
     def test_name(self) -> str:
         return "test" if self.read_test else "holdout"
 
     def train(self, size: Size) -> Split:
-        split = self.read_train(size)
-        return split if self.read_test else split.with_holdout()[0]
+        if self.read_test is None:
+            return self.train_and_test(size)[0]
+        return replace(self.read_train(size), by_position=self.by_position)
 
     def train_and_test(self, size: Size) -> tuple[Split, Split]:
-        split = self.read_train(size)
-        return (split, self.read_test(size)) if self.read_test else split.with_holdout()
+        if self.read_test:
+            return self.train(size), self.read_test(size)
+        whole = replace(self.read_train(size), by_position=self.by_position)
+        try:
+            train, holdout = whole.with_holdout()
+        except InputError as error:
+            raise InputError(f"{self.name}: {error}, or give a test split") from None
+        # Moving one over would have it trained on now, and held out as soon as its class grew.
+        if len(bare := np.setdiff1d(whole.labels, train.labels[train.rows])):
+            names = ", ".join(f'"{self.classes[label]}"' for label in bare[:5]) + (", …" if len(bare) > 5 else "")
+            raise InputError(
+                f"{self.name}: the few images of class {names} all fall in the held-out {HOLDOUT:.0%}, which leaves "
+                "none to train on; add different images, or give a test split"
+            )
+        return train, holdout

@@ -1,117 +1,97 @@
-"""Folders of pictures: a folder for each class, or one of the published fine-grained layouts."""
+"""A folder of pictures. Each is in exactly one split or is counted as unused, or else the folder is refused."""
 
-import logging
-import re
-import statistics
-import unicodedata
-from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from collections import Counter
 from pathlib import Path
 
 from ..errors import InputError
-from ..jobs import JOB
 from .cache import decoded
-from .dataset import Data, Reader, Size, Split
-from .layouts import LAYOUTS, Listing, children
-from .pictures import SUFFIXES, is_hidden, opened, pictures_under
-
-log = logging.getLogger(__name__)
-_TRAIN = ("train", "training")
-_TEST = ("test", "testing", "val", "valid", "validation", "eval")
-
-
-def _class_folders(folder: Path) -> list[Path]:
-    return sorted(entry for entry in folder.iterdir() if entry.is_dir() and not is_hidden(entry.name))
+from .dataset import Contents, Reader, Size, Split, printable
+from .layouts import PUBLISHED
+from .names import composed
+from .pictures import typical_side
+from .plain_layouts import known_to_format_1, plain_layout
+from .tree import Folder, Layout, Listing, walk
 
 
-def _named(root: Path, words: tuple[str, ...]) -> list[Path]:
-    """The folders with one of `words` in their name, such as training_set or seg_train, in the order of `words`."""
-    found = (path for word in words for path in _class_folders(root) if word in re.split(r"[-_ .]", path.name.lower()))
-    return list(dict.fromkeys(found))
-
-
-def _check_not_splits(root: Path) -> None:
-    """Folders that all hold the same subfolders are splits with odd names, or classes that each hold splits."""
-    inner = [{entry.name for entry in _class_folders(folder)} for folder in _class_folders(root)]
-    if len(inner) > 1 and len(shared := set.intersection(*inner)) > 1:
+def _account(root: Folder, layout: Layout) -> None:
+    """Whichever layout was recognised, it must have placed each picture that the walk found, once."""
+    if len(layout.splits) > 3:
         raise InputError(
-            f"{root}: every folder holds {' and '.join(sorted(shared)[:2])}, so it is unclear which level names the "
-            "classes; arrange it as train/CLASS and test/CLASS, or as CLASS/pictures"
+            f"{root.path}: has the splits {', '.join(layout.splits)}, and only two can be held out; merge or remove one"
+        )
+    if empty := [name for name, listing in layout.splits.items() if not listing]:
+        raise InputError(f"{root.path}: the {empty[0]} split has no pictures")
+    placed = Counter(path for listing in layout.splits.values() for path, _ in listing)
+    placed.update(path for paths in layout.unused.values() for path in paths)
+    found = set(root.pictures)
+    for path, count in placed.items():
+        if count > 1:
+            raise InputError(f"{path}: is listed {count} times; list each picture once")
+        if path not in found:
+            raise InputError(f"{path}: is listed, but is missing; the data set is incomplete")
+    if left := [path for path in root.pictures if path not in placed]:
+        linked = {path.resolve() for path in placed if path.is_symlink()}  # splits may be links into one store
+        left = [path.relative_to(root.path) for path in left if path.resolve() not in linked]
+    if left:
+        places: dict[str, list[Path]] = {}
+        for path in left:
+            places.setdefault(path.parts[0], []).append(path)
+        named = [f"{paths[0]}" + (f" and {len(paths) - 1:,} more" if paths[1:] else "") for paths in places.values()]
+        raise InputError(
+            f"{root.path}: no split and class is known for {len(left):,} of its pictures "
+            f"({'; '.join(named[:5])}{'; …' if named[5:] else ''}); {layout.mend}"
         )
 
 
-def _by_class(folder: Path) -> Listing:
-    listing: Listing = []
-    for entry in _class_folders(folder):
-        if not (pictures := pictures_under(entry)) and not any(entry.rglob(JOB)):  # a job's folder is no class
-            raise InputError(f'{entry}: class "{entry.name}" has no pictures; add some, or remove the folder')
-        listing += [(path, entry.name) for path in pictures]
-    loose = [path for path in children(folder).values() if path.suffix.lower() in SUFFIXES and path.is_file()]
-    if loose and listing:
-        log.warning("%s: %d pictures lie outside every class folder and are left out", folder, len(loose))
-    if not listing:
-        raise InputError(f"{folder}: has no class folders; put each class's pictures in a folder named after it")
-    return listing
-
-
-def _plain_layout(root: Path) -> tuple[Listing, Callable[[], Listing] | None]:
-    # A class can be called "train", next to "car" and "bus". A split holds folders.
-    trains = [folder for folder in _named(root, _TRAIN) if _class_folders(folder)]
-    tests = [folder for folder in _named(root, _TEST) if folder not in trains]
-    if len(trains) > 1:
-        raise InputError(f"{root}: both {trains[0].name} and {trains[1].name} look like the training split; keep one")
-    if not trains:
-        if nested := [folder for folder in tests if _class_folders(folder)]:
-            raise InputError(f"{root}: has a {nested[0].name} folder but no train folder; add one")
-        _check_not_splits(root)
-        return _by_class(root), None
-    labelled = [folder for folder in tests if _class_folders(folder)]
-    for unused in (folder for folder in tests if folder not in labelled[:1]):
-        log.warning(
-            "%s is not used: %s", unused, "another test split exists" if unused in labelled else "it has no classes"
-        )
-    return _by_class(trains[0]), (lambda: _by_class(labelled[0])) if labelled else None
-
-
-def _composed(name: str) -> str:
-    return unicodedata.normalize("NFC", name)
-
-
-@contextmanager
-def _listing(root: Path) -> Iterator[None]:
+def _layout(root: Folder) -> tuple[Layout, bool]:
+    """Also whether it is a published one."""
     try:
-        yield
-    except InputError:
-        raise
+        published = next(filter(None, (layout(root) for layout in PUBLISHED)), None)
     except (OSError, ValueError, LookupError) as error:
-        raise InputError(f"{root}: the data set is incomplete or damaged: {error}") from error
+        raise InputError(f"{root.path}: the data set is incomplete or damaged: {error}") from error
+    layout = published or plain_layout(root)
+    _account(root, layout)
+    return layout, published is not None
 
 
-def data_from_folder(root: Path) -> Data:
-    layout = next((layout for marker, layout in LAYOUTS.items() if marker in children(root)), _plain_layout)
-    with _listing(root):
-        train, list_test = layout(root)
-    classes = sorted({_composed(name) for _, name in train}, key=lambda name: (len(name) * name.isdecimal(), name))
+def data_from_folder(path: Path) -> Contents:
+    root = walk(path)
+    try:
+        layout, published = _layout(root)
+    except InputError as error:
+        raise InputError(printable(error)) from error
+    (_, train), *held_out = layout.splits.items()
+    classes = sorted({composed(name) for _, name in train}, key=lambda name: (len(name) * name.isdecimal(), name))
     index = {name: number for number, name in enumerate(classes)}
 
-    def reader(which: str, listing: Callable[[], Listing]) -> Reader:
+    def reader(which: str, listing: Listing) -> Reader:
         def read(size: Size) -> Split:
-            with _listing(root):
-                pictures = listing()
-            for path, name in pictures:
-                if _composed(name) not in index:
-                    raise InputError(
-                        f'{path.parent}: class "{name}" is only in the test split; add it to the training split'
-                    )
-            labels = [index[_composed(name)] for _, name in pictures]
-            return decoded([path for path, _ in pictures], labels, size, 3, f"{root.resolve()}:{which}")
+            for picture, name in listing:
+                if composed(name) not in index:
+                    fault = f'{picture.parent}: class "{name}" is only in the {which} split'
+                    raise InputError(f"{printable(fault)}; add it to the training split")
+            labels = [index[composed(name)] for _, name in listing]
+            return decoded([picture for picture, _ in listing], labels, size, 3, f"{path.resolve()}:{which}")
 
         return read
 
-    sides = []
-    for path, _ in train[:: max(1, len(train) // 64)]:
-        with opened(path) as picture:
-            sides.append(min(picture.size))
-    side = statistics.median_low(sides or [0])
-    read_test = reader("test", list_test) if list_test else None
-    return Data(str(root), tuple(classes), (side, side), 3, True, True, reader("train", lambda: train), read_test)
+    readers = [reader(which, listing) for which, (_, listing) in zip(("test", "validation"), held_out, strict=False)]
+    unused = {f"{name} (validation)": len(listing) for name, listing in held_out[1:]}
+    unused |= {place: len(paths) for place, paths in layout.unused.items()}
+    if skipped := sum(count for folder in root.descendants for count in folder.skipped.values()):
+        unused["hidden files and jobs' folders (skipped)"] = skipped
+    side = typical_side([picture for picture, _ in train])
+    former = [read for read, split in zip(readers, held_out, strict=True) if published or known_to_format_1(*split)]
+    return Contents(
+        str(path),
+        tuple(classes),
+        (side, side),
+        channels=3,
+        flip=True,
+        photographs=True,
+        read_train=reader("train", train),
+        read_test=readers[0] if readers else None,
+        read_validation=readers[1] if readers[1:] else None,
+        unused={printable(place): count for place, count in unused.items()},
+        in_format_1={"read_test": former[0] if former else None},
+    )
