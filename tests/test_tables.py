@@ -38,6 +38,7 @@ def placed(split, folder, labels=LABELS, start=0):
         ("train.csv", table(",id,image,label", "{back},{back},{k}.png,{label}")),
         ("train.csv", table("id,image_id,label", "{back},{k}.0,{label}")),
         ("train.csv", table("")),
+        ("train.csv", table("Picture set,Trees,Trees\nid,oak,elm", "{k},{oak},{elm}") + "Total,2,2"),
         ("train.csv", table("name,tree", "{k},{label}")),
         ("train.csv", table("image_id,oak,elm", "{k},{oak}.0,{elm}.0")),
         ("train.csv", table("id,class_id,class_name,note", '{k},{oak},{label},"a, b; c"')),
@@ -45,7 +46,7 @@ def placed(split, folder, labels=LABELS, start=0):
         ("train/metadata.csv", table("file_name,label")),
         ("train/metadata.jsonl", table("", '{{"file_name": "{k}.png", "label": ["{label}"], "box": [1, 2]}}')),
     ],
-    ids=range(16),
+    ids=range(17),
 )
 def test_a_table_as_people_save_it(tmp_path, name, text):
     tree = Tree(tmp_path, *flat("train", "test")).write(name, text).write("sample_submission.csv", table())
@@ -116,13 +117,13 @@ def test_rows_without_a_picture_are_counted(tmp_path, caplog):
         (table(labels=["oak", "elm", "", "NaN"]), "train/2.png and 1 more"),
         (table() + "1.png,oak\n", '1.png is "oak" here, and "elm"'),
         (table(labels=["oak", "elm", "Oak", "elm"]), 'both "oak" and "Oak"'),
-        (table(labels=["0.5", "1", "2", "3"]), '"0.5" of 0.png is not one class'),
-        (table(labels=["1", "2 7", "2", "1"]), '"2 7" of 1.png is not one class'),
+        (table(labels=["0.5", "1", "2", "3"]), "'0.5' of 0.png is not one class"),
+        (table(labels=["1", "2 7", "2", "1"]), "'2 7' of 1.png is not one class"),
         (table("id,oak,tall", "{k},{oak},1"), '0 is both "oak" and "tall"'),
         (table("id,target,diagnosis", "{k},{oak},d{k}"), 'both "target" and "diagnosis"'),
         (table("id,text", "{k},a tree {k}"), "no column is plainly their class"),
         (table("id,kind,site", "{k},{label},x"), "no column is plainly their class"),
-        (table("id,label,split", "{k},{label},train") + "9,oak,extra", '"extra" under "split" is no split'),
+        (table("id,label,split", "{k},{label},train") + "3,elm,extra", '"extra" under "split" is no split'),
         (table().encode("utf-16"), "train.csv: is not UTF-8"),
         (table(labels=["é", "a"] * 2).encode("cp1252"), "train.csv: is not UTF-8"),
         (table(row="x{k},{label}"), "nothing labels its pictures"),

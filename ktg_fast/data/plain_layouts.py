@@ -67,9 +67,9 @@ def _unclear(folder: Folder, why: str) -> InputError:
 
 
 def _by_class(folder: Folder, tables: TableLabels, training: bool) -> Listing:
-    if not folder.filled:
+    if training and len(folder.folders) < 2:
         raise InputError(
-            f"{folder.path}: has no class folders; put each class's pictures in a folder named after it, {_ADD_TABLE}"
+            f"{folder.path}: has fewer than two classes; put each class's pictures in a folder named after it, {_ADD_TABLE}"
         )
     names = {inner.name for inner in folder.filled}
     trusted = {table.path for table in tables.tables if table.header in LABEL_HEADERS}
@@ -112,7 +112,7 @@ def _from_folders(root: Folder, tables: TableLabels) -> Layout:
             f"{root.path}: both {trains[0].name} and {trains[1].name} look like the training split; keep one"
         )
     if not trains:
-        if root.filled:
+        if len(root.filled) > 1 or any(inner.filled for inner in root.filled):
             _check_are_classes(root, bool(tables.tables or tables.faults))
         return Layout({TRAIN: _by_class(root, tables, training=True)}, mend=mend)
     train = trains[0]
@@ -157,21 +157,14 @@ def _from_tables(root: Folder, tables: TableLabels) -> Layout:
 def plain_layout(root: Folder) -> Layout:
     tables = table_labels(root)
     if not _has_classes(root):
-        by_folder = all(label == composed(path.parent.name) for path, label in tables.labels.items())
-        if not by_folder:
-            tables.check()
+        tables.check()
+        if any(label != composed(path.parent.name) for path, label in tables.labels.items()):
             return _from_tables(root, tables)
-    try:
-        return _from_folders(root, tables)
-    except InputError as error:
-        if _has_classes(root):
-            raise
-        tables.check()  # a table that could not be used is the likelier cause
         if tables.tables and not tables.labels:
             raise InputError(
                 f'{tables.tables[0].path}: names the pictures, but no column is plainly their class; call it "label"'
-            ) from error
-        raise
+            )
+    return _from_folders(root, tables)
 
 
 def known_to_format_1(name: str, listing: Listing) -> bool:

@@ -52,7 +52,7 @@ class Data(Contents):
 
 
 def _named(contents: Contents, name: str | None = None) -> Data:
-    return Data(**vars(contents) | {"name": name or contents.name})
+    return replace(Data(**vars(contents)), name=name or contents.name)
 
 
 DataLike = PathLike | Data | Dataset | Sequence[Dataset]

@@ -1,5 +1,6 @@
 """What the tables in a folder say about its pictures: a class, a split, or both."""
 
+import itertools
 import logging
 import re
 from collections import defaultdict
@@ -89,10 +90,16 @@ def _narrowed(found: list[Path], cell: str) -> list[Path]:
 
 def _read(path: Path, root: Folder, index: _Index) -> _Table | None:
     rows = read_rows(path)
+    headers = (n for n, row in enumerate(rows[:3]) if any(_ID_HEADER.fullmatch(plain_header(cell)) for cell in row))
+    if (start := next(headers, 0)) and not any(index.find(cell) for row in rows[:start] for cell in row if cell):
+        rows = rows[start:]  # under a row that groups the columns
     if (column := _id_column(path, rows, index)) is None:
         return None
     headed = _ID_HEADER.fullmatch(plain_header(rows[0][column])) or not index.find(rows[0][column])
     header = rows.pop(0) if headed else [""] * len(rows[0])
+    matches = [index.find(row[column]) if row[column] else [] for row in rows]
+    missing = [row[column] for row, found in zip(rows, matches, strict=True) if not found]  # or a total, or units
+    rows, matches = list(itertools.compress(rows, matches)), list(filter(None, matches))
     ids = [row[column] for row in rows]
     columns = {}
     for number, name in enumerate(header):
@@ -112,7 +119,6 @@ def _read(path: Path, root: Folder, index: _Index) -> _Table | None:
         labelled, roles = None, [UNLABELLED] * len(rows)
     else:
         labelled = labels_in(path, columns, ids)
-    matches = [index.find(cell) if cell else [] for cell in ids]
     if any(len({folder_role(root, picture) for picture in found}) > 1 for found in matches):
         # The splits number their pictures alike, so a row speaks only of its own split.
         wanted = ["test" if role == UNLABELLED else role or TRAIN for role in roles]
@@ -120,7 +126,7 @@ def _read(path: Path, root: Folder, index: _Index) -> _Table | None:
             [picture for picture in found if (folder_role(root, picture) or TRAIN) == role]
             for found, role in zip(matches, wanted, strict=True)
         ]
-    table = _Table(path, labelled[0] if labelled else None, [], [])
+    table = _Table(path, labelled[0] if labelled else None, [], missing)
     for cell, found, label, role in zip(ids, matches, labelled[1] if labelled else [""] * len(ids), roles, strict=True):
         if len(found := _narrowed(found, cell)) > 1:
             raise InputError(f"{path}: {cell} could be {found[0]} or {found[1]}; write each picture's whole path")
@@ -162,7 +168,8 @@ class TableLabels:
 
 
 def table_labels(root: Folder) -> TableLabels:
-    result, tables = TableLabels(), []
+    result = TableLabels()
+    tables: list[_Table] = []
 
     def visit(folder: Folder, scope: Folder, indexes: list[_Index]) -> None:
         """A table speaks of the nearest folder at or above it that holds pictures."""

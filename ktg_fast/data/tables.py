@@ -29,7 +29,7 @@ def plain_header(header: str) -> str:
 def _cell(value: object) -> str:
     if isinstance(value, list) and len(value) == 1:
         value = value[0]
-    text = composed("" if value is None else str(value)).strip().strip("\u200b\ufeff")
+    text = composed("" if value is None else str(value)).replace("\xa0", " ").strip().strip("\u200b\ufeff")
     return re.sub(r"^(-?\d+)[.,]0+$", r"\1", text)
 
 
@@ -90,8 +90,8 @@ def labels_in(path: Path, columns: Columns, ids: list[str]) -> tuple[str, list[s
         labels = columns[named[0]]
     spellings: dict[str, str] = {}
     for label, picture in dict(zip(labels, ids, strict=True)).items():
-        if re.fullmatch(r"-?\d*[.,]\d+|[\[{].*[\]}]|\d+([ ,;|]+\d+)+|.*\n.*", label, re.DOTALL):
-            raise InputError(f'{path}: the label "{label[:40]}" of {picture} is not one class; give a name or a number')
+        if re.fullmatch(r"-?\d*[.,]\d+|[\[{].*[\]}]|\d+([ ,;|]+\d+)+|.*[\0-\x1f].*", label, re.DOTALL):
+            raise InputError(f"{path}: the label {label[:40]!r} of {picture} is not one class; give a name or a number")
         if len(label) > 1 and (other := spellings.setdefault(" ".join(label.casefold().split()), label)) != label:
             raise InputError(f'{path}: has both "{other}" and "{label}" as labels; spell each class in one way')
     return plain_header(named[0]), labels
