@@ -99,6 +99,12 @@ def test_what_cannot_be_read_is_named(tree, build, message):
         splits(build(ImageFolder(tree.root / "all"), ImageFolder(tree.root / "late")))
 
 
+def test_a_damaged_file_is_named(tree):
+    tree.write("all/elm/1.png", (tree.root / "all/elm/1.png").read_bytes()[:45])
+    with pytest.raises(InputError, match=r"elm/1\.png: cannot be read"):
+        open_data(ImageFolder(tree.root / "all"))
+
+
 def mirrored_if(draw):
     return lambda image: image.transpose(Image.Transpose.FLIP_LEFT_RIGHT) if draw() < 0.5 else image
 

@@ -69,7 +69,7 @@ def _unclear(folder: Folder, why: str) -> InputError:
 def _by_class(folder: Folder, tables: TableLabels, training: bool) -> Listing:
     if training and len(folder.folders) < 2:
         raise InputError(
-            f"{folder.path}: has fewer than two classes; put each class's pictures in a folder named after it, {_ADD_TABLE}"
+            f"{folder.path}: has fewer than two classes; give each class a folder named after it, {_ADD_TABLE}"
         )
     names = {inner.name for inner in folder.filled}
     trusted = {table.path for table in tables.tables if table.header in LABEL_HEADERS}

@@ -15,8 +15,18 @@ from ..files import cache_folder, storing
 from .arrays import encoded, label_values, plain_labels
 from .cache import write_images
 from .dataset import Contents, Size, Split
-from .pictures import opened, picture_key, shown_key, shown_pixels
-from .torch_items import Origin, check_repeats, origins, own_generators, pair, picture_of, plain_label
+from .pictures import as_shown, opened, picture_key, shown_key, shown_pixels
+from .torch_items import (
+    Origin,
+    check_repeats,
+    is_image_folder,
+    item_of,
+    origins,
+    own_generators,
+    pair,
+    picture_of,
+    plain_label,
+)
 
 _TRAINING = "the training Dataset"
 
@@ -30,16 +40,11 @@ class _Part:
     names: list[str] | None
 
 
-def _is_image_folder(dataset: Any) -> bool:
-    """By name, since importing torchvision is slow."""
-    return type(dataset).__module__ == "torchvision.datasets.folder" and type(dataset).__name__ == "ImageFolder"
-
-
 def _labels(dataset: Any, indices: list[int]) -> list:
     def read(index: int) -> Any:
-        return plain_label(pair(dataset[index])[1])
+        return plain_label(pair(item_of(dataset, index))[1])
 
-    stated = [label for _, label in dataset.samples] if _is_image_folder(dataset) else getattr(dataset, "targets", None)
+    stated = [label for _, label in dataset.samples] if is_image_folder(dataset) else getattr(dataset, "targets", None)
     if stated is not None and len(stated) == len(dataset) and getattr(dataset, "target_transform", None) is None:
         labels = [plain_label(stated[index]) for index in indices]
         if all(labels[n] == read(indices[n]) for n in range(0, len(indices), -(-len(indices) // 32))):
@@ -51,7 +56,9 @@ def _own_names(dataset: Any) -> list[str] | None:
     features = getattr(dataset, "features", None)  # Hugging Face's
     names = getattr(features.get("label"), "names", None) if isinstance(features, dict) else None
     names = getattr(dataset, "classes", names)
-    return None if names is None else [name.decode() if isinstance(name, bytes) else str(name) for name in names]
+    if not isinstance(names, list | tuple | np.ndarray):
+        return None
+    return [name.decode() if isinstance(name, bytes) else str(name) for name in names]
 
 
 def _named_parts(dataset: Any, rows: list[int], indices: list[int]) -> list[_Part]:
@@ -137,9 +144,9 @@ def _file_key(path: Path) -> int:
 def _split(items: list[Origin], labels: np.ndarray, channels: int, size: Size) -> Split:
     def read(row: int) -> tuple[np.ndarray, int]:
         dataset, index = items[row]
-        picture = picture_of(dataset[index])
+        picture = as_shown(picture_of(item_of(dataset, index)))
         # A file is the same picture under any transform, and when its folder is given by path.
-        from_file = _is_image_folder(dataset) and dataset.loader.__module__ == type(dataset).__module__
+        from_file = is_image_folder(dataset) and dataset.loader.__module__ == type(dataset).__module__
         key = _file_key(Path(dataset.samples[index][0])) if from_file else shown_key(picture)
         return shown_pixels(picture, size, channels), key
 
@@ -158,7 +165,7 @@ def data_from_datasets(train: Any, test: Any, validation: Any, classes: Any, fli
     labels = _renumbered(parts, names, _TRAINING)
     values, class_names = _classes(labels, names, classes)
     with own_generators():
-        sample = [picture_of(dataset[index]) for dataset, index in items[:: max(1, len(items) // 32)]]
+        sample = [picture_of(item_of(dataset, index)) for dataset, index in items[:: max(1, len(items) // 32)]]
         spare = None if validation is None else origins(validation, "the validation Dataset")
     unused = {"the second Dataset (validation)": len(spare)} if spare else {}
     channels = 1 if all(picture.mode == "L" for picture in sample) else 3

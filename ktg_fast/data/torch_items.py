@@ -10,7 +10,7 @@ import torch
 from PIL import Image
 from torch.utils.data import ConcatDataset, Dataset, IterableDataset, Subset
 
-from ..errors import InputError
+from ..errors import InputError, first_line
 from .arrays import as_pixels
 from .pictures import as_shown, shown_key
 
@@ -52,6 +52,19 @@ def _generator_states() -> tuple:
     return random.getstate(), numpy[1].tobytes(), numpy[2], torch.get_rng_state().numpy().tobytes()
 
 
+def is_image_folder(dataset: Any) -> bool:
+    """By name, since importing torchvision is slow."""
+    return type(dataset).__module__ == "torchvision.datasets.folder" and type(dataset).__name__ == "ImageFolder"
+
+
+def item_of(dataset: Any, index: int) -> Any:
+    try:
+        return dataset[index]
+    except OSError as error:
+        place = dataset.samples[index][0] if is_image_folder(dataset) else f"the Dataset's item {index}"
+        raise InputError(f"{place}: cannot be read ({first_line(error)}); replace or remove it") from error
+
+
 def pair(item: Any) -> tuple[Any, Any]:
     if isinstance(item, Mapping):
         lower = {str(key).lower(): value for key, value in item.items()}
@@ -76,7 +89,7 @@ def plain_label(label: Any) -> Any:
 def picture_of(item: Any) -> Image.Image:
     image = pair(item)[0]
     if isinstance(image, Image.Image):
-        return as_shown(image)
+        return image
     array = image.numpy(force=True) if isinstance(image, torch.Tensor) else np.asarray(image)
     if array.ndim == 3 and array.shape[0] in (1, 3) and array.shape[2] not in (1, 3):
         array = array.transpose(1, 2, 0)
@@ -87,7 +100,7 @@ def picture_of(item: Any) -> Image.Image:
 
 
 def _content(item: Any) -> tuple[int, str]:
-    return shown_key(picture_of(item)), str(plain_label(pair(item)[1]))
+    return shown_key(as_shown(picture_of(item))), str(plain_label(pair(item)[1]))
 
 
 def _random(place: str) -> InputError:
@@ -123,7 +136,7 @@ def check_repeats(dataset: Any, indices: list[int], place: str) -> None:
     """Each image is read once for a job, so one draw of a random transform would stand for all its epochs."""
     sample = indices[:: -(-len(indices) // _REREADS)]
     before = _generator_states()
-    first = [_content(dataset[index]) for index in sample]
+    first = [_content(item_of(dataset, index)) for index in sample]
     for turn in range(_REREADS if _generator_states() == before else _REREADS_IF_DRAWING):
         if _content(dataset[sample[turn % len(sample)]]) != first[turn % len(sample)]:
             raise _random(place)
