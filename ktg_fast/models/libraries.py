@@ -4,10 +4,11 @@ from dataclasses import replace
 from functools import partial
 from typing import Any
 
-from torch import Tensor, nn
+from torch import nn
 
 from ..errors import InputError, import_extra, unknown
 from .blueprint import Blueprint
+from .weights import fitted
 
 # These fail on small pictures, whatever their weights.
 _NEED_LARGE_PICTURES = ("alexnet", "inception", "maxvit", "vit_", "squeezenet")
@@ -31,7 +32,10 @@ def torchvision_blueprint(name: str, pretrained: bool) -> Blueprint:
         options: dict[str, Any] = {"image_size": image_size} if name.startswith("vit_") else {}
         if name in _PORTED:
             options["init_weights"] = True
-        return torchvision.models.get_model(name, num_classes=num_classes, **options)
+        module = torchvision.models.get_model(name, num_classes=num_classes, **options)
+        if name.startswith("mnasnet"):  # its own loader demands a version, which safetensors cannot hold
+            module._load_from_state_dict = partial(nn.Module._load_from_state_dict, module)
+        return module
 
     def with_weights(num_classes: int, image_size: int) -> nn.Module:
         from torchvision.models.vision_transformer import interpolate_embeddings
@@ -40,13 +44,10 @@ def torchvision_blueprint(name: str, pretrained: bool) -> Blueprint:
         state = weights.get_state_dict(progress=False, check_hash=True, weights_only=True)
         if name.startswith("vit_"):
             state = interpolate_embeddings(image_size, module.patch_size, state)
-        elif name.startswith("densenet"):  # the published files predate a renaming, which only this call undoes
-            state = torchvision.models.get_model(name, weights=weights, progress=False).state_dict()
-        own: dict[str, Tensor] = module.state_dict()
+        own = module.state_dict()
         # Only the heads differ in shape. They keep their fresh weights.
-        module.load_state_dict(
-            {key: value if value.shape == own[key].shape else own[key] for key, value in state.items()}
-        )
+        heads = {key: own[key] for key, value in state.items() if key in own and value.shape != own[key].shape}
+        module.load_state_dict(fitted({**state, **heads}, own, weights.url))
         return module
 
     blueprint = Blueprint(name, factory, preparation.crop_size[0], name.startswith(_NEED_LARGE_PICTURES), colour=True)
@@ -59,6 +60,9 @@ def torchvision_blueprint(name: str, pretrained: bool) -> Blueprint:
 def timm_blueprint(name: str, pretrained: bool | None) -> Blueprint:
     """A name with a tag, such as resnet18.a1_in1k, means those weights unless `pretrained` is false."""
     timm = import_extra("timm", "timm")
+    if tuple(map(int, timm.__version__.split(".")[:2])) < (1, 1):
+        # Earlier ones cache attention biases outside the state dict, so a model outlives the loading of other weights.
+        raise InputError(f"timm {timm.__version__} is too old; run pip install --upgrade timm, for 1.1 or later")
     if not timm.is_model(name):
         raise InputError(unknown("timm model", name, timm.list_models()))
     try:

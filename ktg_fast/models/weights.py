@@ -1,11 +1,12 @@
 """Weight files. Nothing here unpickles code, and a file fits a model wholly or not at all."""
 
 import json
+import logging
 import os
-import pickle
 import re
-import zipfile
-from collections.abc import Mapping
+import zlib
+from collections import OrderedDict, defaultdict
+from collections.abc import Iterable, Mapping
 from pathlib import Path
 from typing import Any
 
@@ -16,10 +17,28 @@ from torch import Tensor
 
 from ..errors import InputError, first_line
 from ..files import FORMAT, check_format, write_file
+from .pickles import read_pickled
 
+log = logging.getLogger(__name__)
 State = dict[str, Tensor]
-_NESTS = ("state_dict", "model_state_dict", "model", "net")
-_WRAPPERS = re.compile(r"^(?:module\.|_orig_mod\.)")
+_CHECKSUM = "ktg_fast_crc32"
+_DEEPEST_PREFIX = 8
+_RESPELLINGS = (
+    (re.compile(r"(?<![^.])(?:module|_orig_mod|_checkpoint_wrapped_module|_fsdp_wrapped_module)\."), ""),
+    # torchvision's published ViTs and DenseNets predate their layers' present names.
+    (re.compile(r"\.mlp\.linear_1\."), ".mlp.0."),
+    (re.compile(r"\.mlp\.linear_2\."), ".mlp.3."),
+    (re.compile(r"(denselayer\d+\.(?:norm|conv))\.([12]\.)"), r"\1\2"),
+)
+
+
+def _checksum(tensors: Mapping[str, Tensor], notes: str) -> str:
+    total = zlib.crc32(notes.encode())
+    for name, tensor in sorted(tensors.items()):
+        total = zlib.crc32(f"{name} {tensor.dtype} {list(tensor.shape)}".encode(), total)
+        if tensor.numel():
+            total = zlib.crc32(tensor.as_strided([tensor.numel()], [1]).view(torch.uint8).numpy().data, total)
+    return f"{total:08x}"
 
 
 def write_tensors(path: Path, tensors: Mapping[str, Tensor], notes: Mapping[str, Any]) -> None:
@@ -27,27 +46,28 @@ def write_tensors(path: Path, tensors: Mapping[str, Tensor], notes: Mapping[str,
     plain = {
         name: t.detach().to("cpu", memory_format=torch.contiguous_format, copy=True) for name, t in tensors.items()
     }
-    metadata = {"format": "pt", "ktg_fast": json.dumps({"format": FORMAT, **notes})}
+    text = json.dumps({"format": FORMAT, **notes})
+    metadata = {"format": "pt", "ktg_fast": text, _CHECKSUM: _checksum(plain, text)}
     write_file(path, safetensors.torch.save(plain, metadata))
 
 
-def _notes(file: Any, path: Path) -> dict[str, Any]:
-    notes = json.loads((file.metadata() or {}).get("ktg_fast", f'{{"format": {FORMAT}}}'))
-    check_format(notes.pop("format", None) if isinstance(notes, dict) else None, path)
-    return notes
-
-
 class DamagedFile(InputError):
-    """A tensor file is cut off or is not one."""
+    """A tensor file is cut off, has changed, or is not one."""
 
 
 def read_tensors(path: Path) -> tuple[State, dict[str, Any]]:
     try:
         with safetensors.safe_open(path, "pt") as file:
-            notes = _notes(file, path)
-            return {name: file.get_tensor(name).clone() for name in file.keys()}, notes  # noqa: SIM118
+            metadata = file.metadata() or {}
+            tensors = {name: file.get_tensor(name).clone() for name in file.keys()}  # noqa: SIM118
+        text = metadata.get("ktg_fast", f'{{"format": {FORMAT}}}')
+        notes = json.loads(text)
     except (safetensors.SafetensorError, json.JSONDecodeError, OSError) as error:
         raise DamagedFile(f"{path}: is not a whole safetensors file ({first_line(error)})") from error
+    if _CHECKSUM in metadata and metadata[_CHECKSUM] != _checksum(tensors, text):
+        raise DamagedFile(f"{path}: is damaged (its content does not match {_CHECKSUM} in its metadata)")
+    check_format(notes.pop("format", None) if isinstance(notes, dict) else None, path)
+    return tensors, notes
 
 
 def read_weights(path: Path) -> tuple[State, dict[str, Any]]:
@@ -58,36 +78,83 @@ def read_weights(path: Path) -> tuple[State, dict[str, Any]]:
         has_json_header = file.read(9)[8:] == b"{"
     if has_json_header or path.suffix.lower() == ".safetensors":
         return read_tensors(path)
-    try:
-        state = torch.load(path, map_location="cpu", weights_only=True)
-    except (pickle.UnpicklingError, zipfile.BadZipFile, RuntimeError, EOFError, OSError, LookupError) as error:
-        raise InputError(
-            f"{path}: is damaged, or holds more than tensors and would run code; save the model's state_dict() alone"
-        ) from error
-    if isinstance(state, Mapping):
-        state = next((state[key] for key in _NESTS if isinstance(state.get(key), Mapping)), state)
-    if not isinstance(state, Mapping) or not all(
-        isinstance(k, str) and isinstance(v, Tensor) for k, v in state.items()
-    ):
-        raise InputError(f"{path}: is not a state dict; save the model's state_dict()")
-    return dict(state), {}
+    return read_pickled(path), {}
+
+
+def _respelled(key: str) -> str:
+    for pattern, replacement in _RESPELLINGS:
+        key = pattern.sub(replacement, key)
+    return key
+
+
+class _Reading:
+    """The file's tensors under one prefix, taken for the model's."""
+
+    def __init__(self, prefix: str, part: State, wanted: Mapping[str, Tensor], names: Mapping[str, str]) -> None:
+        self.prefix, self.size, self.state = prefix, len(part), State()
+        self.unused, self.misshapen = list[str](), list[str]()
+        for key in sorted(part, key=lambda key: key not in wanted):
+            name = key if key in wanted else names.get(_respelled(key))
+            if name is None or name in self.state:
+                self.unused.append(f"the model has no {key}")
+                continue
+            self.state[name] = part[key]
+            if (shape := part[key].shape) != wanted[name].shape:
+                self.misshapen.append(f"{key} is {list(shape)}, and the model's is {list(wanted[name].shape)}")
+
+    def faults(self, wanted: Mapping[str, Tensor]) -> list[str]:
+        """What keeps it from filling the model, once tied weights and batch counts, which files omit, are added."""
+
+        def place(key: str) -> object:
+            tensor = wanted[key]
+            return (tensor.data_ptr(), tensor.shape, tensor.stride()) if tensor.data_ptr() else key
+
+        tied = {place(key): value for key, value in self.state.items()}
+        for key in wanted.keys() - self.state.keys():
+            if place(key) in tied or key.endswith("num_batches_tracked"):
+                self.state[key] = tied.get(place(key), wanted[key])
+        return [f"it lacks {key}" for key in wanted if key not in self.state] + self.misshapen
+
+
+def _readings(state: State, wanted: Mapping[str, Tensor]) -> list[_Reading]:
+    """One for the whole file and one for each prefix that holds a name of the model's, the closest first."""
+    parts: dict[str, State] = defaultdict(dict, {"": {}})
+    for key, value in state.items():
+        for depth in range(min(key.count("."), _DEEPEST_PREFIX) + 1):
+            rest = key.split(".", depth)[-1]
+            parts[key.removesuffix(rest)][rest] = value
+    names = {_respelled(key): key for key in wanted}
+    readings = (_Reading(prefix, part, wanted, names) for prefix, part in parts.items())
+    return sorted((r for r in readings if r.state or not r.prefix), key=lambda r: (-len(r.state), len(r.unused)))
+
+
+def _some(keys: Iterable[str]) -> str:
+    listed = [key[:80] for key in keys]
+    return ", ".join(listed[:3]) + (f", … ({len(listed)} in all)" if len(listed) > 3 else "")
 
 
 def fitted(state: State, wanted: Mapping[str, Tensor], place: object) -> State:
-    """`state` under the names in `wanted`, without the prefixes that DataParallel and torch.compile add."""
-    state = {key.replace("._orig_mod.", "."): value for key, value in state.items()}
-    while state and not set(state) <= set(wanted) and all(map(_WRAPPERS.match, state)):
-        state = {_WRAPPERS.sub("", key): value for key, value in state.items()}
-    state = {key: value for key, value in wanted.items() if key.endswith("num_batches_tracked")} | state
-    faults = [f"it lacks {key}" for key in wanted if key not in state]
-    for key, value in state.items():
-        if key not in wanted:
-            faults.append(f"the model has no {key}")
-        elif value.shape != wanted[key].shape:
-            faults.append(f"{key} is {list(value.shape)}, and the model's is {list(wanted[key].shape)}")
-        elif value.isnan().any():
-            faults.append(f"{key} holds NaN")
+    """`state` under the names in `wanted`. It may lie under a wrapper's names, if they can be read in only one way."""
+    readings = _readings(state, wanted)
+    filling = [reading for reading in readings if not reading.faults(wanted)]
+    best = min(filling, key=lambda reading: len(reading.unused), default=readings[0])
+    for other in filling:
+        if other is not best and not all(torch.equal(other.state[key], best.state[key]) for key in wanted):
+            raise InputError(
+                f'{place}: holds two sets of weights that fit the model, under "{best.prefix}" and "{other.prefix}"; '
+                "save the state_dict() of the one that you mean"
+            )
+    faults = best.faults(wanted) + best.unused
+    faults += [f"{key} holds NaN" for key, value in best.state.items() if value.isnan().any()]
     if faults:
         more = f", and {len(faults) - 1} more differences" if len(faults) > 1 else ""
-        raise InputError(f"{place}: does not fit the model: {faults[0]}{more}. Check the model and the class count")
-    return {key: state[key].to(value.dtype) for key, value in wanted.items()}
+        raise InputError(
+            f"{place}: does not fit the model: {faults[0]}{more}. The file has {_some(state)}; the model has "
+            f"{_some(wanted)}. Check the model and the class count"
+        )
+    if best.size < len(state):
+        left = _some(key for key in state if not key.startswith(best.prefix))
+        log.info('%s: using the weights under "%s", and not %s', place, best.prefix, left)
+    result = OrderedDict((key, best.state[key].to(value.dtype)) for key, value in wanted.items())
+    result._metadata = getattr(wanted, "_metadata", None)  # type: ignore[attr-defined]  # the layers' versions
+    return result

@@ -161,6 +161,11 @@ class Classifier(nn.Module):
 
     def _export_onnx(self, file: Path, notes: dict[str, Any]) -> None:
         import_extra("onnxscript", "onnx")
+        from google.protobuf.message import EncodeError
+
+        too_large = InputError(f"{file}: an ONNX file holds at most 2 GiB; export .safetensors, or a smaller --node")
+        if sum(tensor.nbytes for tensor in (*self.parameters(), *self.buffers())) >= 1 << 31:
+            raise too_large
         example = torch.zeros(2, *self.shape, device=next(self.buffers()).device)
         logger = logging.getLogger("torch.onnx")
         level = logger.level
@@ -183,5 +188,9 @@ class Classifier(nn.Module):
         for node in program.model.graph.all_nodes():
             node.metadata_props.clear()  # stack traces, with this machine's paths
         program.model.metadata_props["ktg_fast"] = json.dumps({"format": FORMAT, **notes})
+        try:
+            content = program.model_proto.SerializeToString()
+        except (EncodeError, ValueError) as error:  # the graph and its constants count too
+            raise too_large from error
         with replacing(file) as scratch:
-            scratch.write_bytes(program.model_proto.SerializeToString())
+            scratch.write_bytes(content)
