@@ -215,3 +215,17 @@ def test_a_teacher_assistant_chain_runs_from_the_largest():
     graph = preset("teacher-assistant", ["s", "m", "l"])
     lessons = [[node.model for node in stage.nodes.values()] for stage in (*graph.stages.values(), graph)]
     assert lessons == [["l"], ["m", "l"], ["s", "m"]]
+
+
+def test_commas_in_the_lists_of_a_graph_and_of_settings(tmp_path):
+    def node(text, name="graph.yaml"):
+        (tmp_path / name).write_text(f'{{"nodes": {{"a": {text}}}, "edges": [{{"from": "label", "to": "a"}}]}}')
+        return Graph.load(tmp_path / name).nodes["a"]
+
+    for text in ("{normalize: {mean: [0,5], std: 1}}", "{training: {optimizer_options: {betas: [0,9, 0,99]}}}"):
+        with pytest.raises(InputError, match=r'node "a": .*(mean|betas): "0,\d.*" may hold a decimal comma'):
+            node(text)
+    assert node("{normalize: {mean: [0,0,0], std: [0.2,0.3,0.1]}}").normalize.std == (0.2, 0.3, 0.1)
+    assert node('{"training":{"optimizer_options":{"betas":[0,1]}}}', "graph.json").training.optimizer_options
+    for typed in ("[13,18]", "'13,18'"):
+        assert node(f"{{training: {{milestones: {typed}}}}}").training.milestones == (13, 18)

@@ -51,6 +51,23 @@ def test_autocast_a_grad_scaler_and_accumulation_change_nothing(backend):
     assert relative_error(weights.grad, expected) < 1e-5
 
 
+@pytest.mark.parametrize("as_list", [False, True])
+def test_a_half_precision_map_overflows_so_that_a_grad_scaler_backs_off(backend, as_list):
+    name, device = backend
+    logits, labels, maps = (x.to(device) for x in inputs(2, 4, 5))
+    maps, graph = (1e-4 * maps).half().float(), graph_of("a b", ("b a", BOTH))
+    expected = run(backend, graph, logits, labels, maps)[2]
+    weights, scaler = torch.nn.Parameter(maps), torch.amp.GradScaler(device, backoff_factor=1 / 8)
+    optimizer = torch.optim.SGD([weights], 0)
+    for _ in range(6):
+        optimizer.zero_grad()
+        halves = list(weights.half()) if as_list else weights.half()
+        scaler.scale(GraphLoss(graph, name)(logits, labels, halves).total).backward()
+        scaler.step(optimizer)
+        scaler.update()
+    assert scaler.get_scale() < 2**16 and relative_error(weights.grad, expected) < 1e-3
+
+
 def test_it_copies_pickles_and_trains_after_inference_mode():
     logits, labels, maps = inputs(2, 3, 5)
     loss = GraphLoss(GRAPH)

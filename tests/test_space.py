@@ -132,3 +132,41 @@ def test_rungs_double_and_stop_before_the_last_epoch():
     assert (
         Strategy().mean_epochs(200) == pytest.approx(4.8, abs=0.03) and Strategy(pruner="none").mean_epochs(200) == 200
     )
+
+
+def space_file(folder, line):
+    (folder / "space.yaml").write_text("nodes: {a: {model: resnet8}, b: {model: resnet8}}\n" + line)
+    return folder / "space.yaml"
+
+
+@pytest.mark.parametrize(
+    "typed", ["2,5", "0,5", "'2,5'", "[2,5]", "[ 2,5 ]", "[1,5, 2,5]", "1,5, 2,5", "0,5,1,5", "[1,001,2]", "1,5e-1"]
+)
+@pytest.mark.parametrize(
+    "line",
+    [
+        "temperatures: TYPED",
+        "edges:\n- from: b\n  to: a\n  temperature: TYPED",
+        "edges:\n- from: b\n  to: a\n  weight: TYPED",
+    ],
+)
+def test_a_decimal_comma_is_never_read_as_two_numbers(tmp_path, line, typed):
+    with pytest.raises(InputError, match="may hold a decimal comma"):
+        Space.load(space_file(tmp_path, line.replace("TYPED", typed)))
+
+
+@pytest.mark.parametrize(
+    ("typed", "meant"),
+    [
+        ("2, 5", (2, 5)),
+        ("[2, 5]", (2, 5)),
+        ("\n- 2\n- 5", (2, 5)),
+        ("[2,\n  5]", (2, 5)),
+        ("[1,2,4]", (1, 2, 4)),
+        ("8,4,1", (8, 4, 1)),
+        ("[0.5,1]", (0.5, 1)),
+        ("2.5", (2.5,)),
+    ],
+)
+def test_lists_that_can_mean_only_one_thing(tmp_path, typed, meant):
+    assert Space.load(space_file(tmp_path, f"temperatures: {typed}")).temperatures == meant

@@ -1,17 +1,18 @@
 """The base of every typed file form, with errors that name the place and the mend."""
 
+import functools
 import json
 import re
 from collections.abc import Mapping
 from pathlib import Path
-from typing import Annotated, Any, NoReturn, Self, TypeVar
+from typing import Annotated, Any, NoReturn, Self, TypeVar, get_args, get_origin
 
 from pydantic import AfterValidator, BaseModel, BeforeValidator, ConfigDict, ValidationError, model_validator
 from pydantic_core import ErrorDetails
 
 from ..errors import InputError, unknown
 from ..files import FORMAT, PathLike, check_format, write_file
-from .documents import read_document, to_yaml, with_relative_paths
+from .documents import TypedList, read_document, to_yaml, with_relative_paths
 
 K = TypeVar("K")
 V = TypeVar("V")
@@ -40,6 +41,27 @@ def _split(value: object) -> object:
     return [value] if isinstance(value, int | float) else value
 
 
+def _lists_fractions(kind: Any, listed: bool = False) -> bool:
+    listed |= get_origin(kind) is tuple
+    return listed if kind is float else any(_lists_fractions(inner, listed) for inner in get_args(kind))
+
+
+def _refuse_decimal_commas(key: object, value: object) -> None:
+    """2,5 may be one number. 1,2,4 and 0.5,1 cannot, but 0,5,1,5 and 0,001,1 may be two."""
+    for inner in value.items() if isinstance(value, Mapping) else ():
+        _refuse_decimal_commas(*inner)
+    text = value.text if isinstance(value, TypedList) else value if isinstance(value, str) else ""
+    for run in re.findall(r"(?<!\d)\d+(?:,\d+)+", "" if "." in text else text):
+        numbers = [float(part) for part in run.split(",")]
+        in_order = numbers in (sorted(numbers), sorted(numbers, reverse=True))
+        if len(numbers) == 2 or not in_order or re.search(r",0\d", run) or ", " in text:
+            first, second = (part[:20] for part in run.split(",")[:2])
+            raise ValueError(
+                f'{key}: "{text[:60]}" may hold a decimal comma; '
+                f"write {first}.{second} for one number, or [{first}, {second}], with the space, for two"
+            )
+
+
 AnyCase = BeforeValidator(_lower)
 Listed = BeforeValidator(_split)  # a list, one value, or "a,b"
 Frozen = AfterValidator(FrozenDict)
@@ -62,7 +84,14 @@ class DocumentModel(BaseModel):
         for key in data:
             if key not in keys:
                 raise ValueError(unknown("key", key, keys))
+        for key in cls._lists_of_fractions():
+            _refuse_decimal_commas(key, data.get(key))
         return data
+
+    @classmethod
+    @functools.cache
+    def _lists_of_fractions(cls) -> list[str]:
+        return [field.alias or name for name, field in cls.model_fields.items() if _lists_fractions(field.annotation)]
 
     @classmethod
     def from_dict(cls, data: Any, *, folder: PathLike = ".", place: object = None, to_show: bool = False) -> Self:

@@ -51,13 +51,17 @@ def pooled(maps: Tensor, size: tuple[int, int]) -> Tensor:
 
 
 class FromHalf(torch.autograd.Function):
-    """float16 to float32. An all-zero map's gradient is about 1e12, so it saturates instead of overflowing."""
+    """float16 to float32. A gradient that overflows becomes infinite, so that a GradScaler backs off.
+
+    An all-zero map's is about 1e12, which no scale would mend, so that one saturates.
+    """
 
     @staticmethod
     def forward(ctx: Any, maps: Tensor) -> Tensor:
+        ctx.save_for_backward((maps == 0).all((-2, -1), keepdim=True))
         return maps.float()
 
     @staticmethod
     def backward(ctx: Any, upstream: Tensor) -> Tensor:
         largest = torch.finfo(torch.float16).max
-        return upstream.clamp(-largest, largest).half()
+        return torch.where(ctx.saved_tensors[0], upstream.clamp(-largest, largest), upstream).half()
