@@ -1,5 +1,6 @@
 """How figures and graphs are put into words, the same in the terminal and in reports."""
 
+from collections import defaultdict
 from collections.abc import Mapping
 from typing import Any
 
@@ -16,8 +17,25 @@ def verdict(mean: float, within_noise: bool) -> str:
     return "within noise" if within_noise else "better" if mean > 0 else "worse"
 
 
-def divergence_note(runs: list[str]) -> str:
-    return f"Diverged, and counted as guessing at random: {'; '.join(runs)}." if runs else ""
+def failure_note(diverged: list[str], failed: Mapping[str, str]) -> str:
+    """For a comparison."""
+    counted = f"Diverged, and counted as guessing at random: {'; '.join(diverged)}. " if diverged else ""
+    graphs = "; ".join(f"{name} ({what})" for name, what in failed.items())
+    return f"{counted}No gain is stated for or over a graph that failed: {graphs}." if failed else ""
+
+
+def marked(name: str, failed: Mapping[str, str]) -> str:
+    return f"{name} (failed)" if name in failed else name
+
+
+def failed_trials(trials: list[dict[str, Any]], most: int = 3) -> list[str]:
+    """The commonest reasons, each with its first trial."""
+    numbers = defaultdict(list)
+    for trial in trials:
+        if "reason" in trial:
+            numbers[trial["reason"]].append(trial["number"])
+    commonest = sorted(numbers.items(), key=lambda item: -len(item[1]))[:most]
+    return [f"Trial {n[0]}{f' and {len(n) - 1} more' if n[1:] else ''} failed: {reason}" for reason, n in commonest]
 
 
 def edge_words(edge: Mapping[str, Any]) -> str:

@@ -1,5 +1,6 @@
 """An output folder holds one job, which is never mixed with another or written over."""
 
+import errno
 import json
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -9,14 +10,15 @@ from typing import Any
 from filelock import FileLock, Timeout
 
 from . import __version__
-from .errors import InputError
+from .errors import InputError, StorageError
 from .files import read_record, storing, write_record
 
 JOB = "job.json"
 RESULT = "result.json"
+DIVERGED = "diverged.json"
 _OURS = (
     *(RESULT, "graph.yaml", "settings.yaml", "best.yaml", "metrics.jsonl", "standings.json", "study.journal"),
-    *("checkpoint.safetensors", "checkpoint.previous.safetensors", "samples.safetensors"),
+    *("checkpoint.safetensors", "checkpoint.previous.safetensors", "samples.safetensors", DIVERGED),
     *("weights", "stages", "trials", "runs"),
 )
 
@@ -25,16 +27,43 @@ def lock_in(folder: Path, name: str = ".lock") -> FileLock:
     """An OS lock, which dies with its process."""
     with storing(folder):
         folder.mkdir(parents=True, exist_ok=True)
-    return FileLock(folder / name, thread_local=False, poll_interval=0.005)
+    # The soft lock is a marker file, which outlives its process and which another host cannot take over.
+    return FileLock(folder / name, thread_local=False, poll_interval=0.005, fallback_to_soft=False)
 
 
-def acquired(lock: FileLock) -> bool:
-    with storing(Path(lock.lock_file)):
+def acquired(lock: FileLock, blocking: bool = False) -> bool:
+    with storing(path := Path(lock.lock_file)):
         try:
-            lock.acquire(blocking=False)
+            lock.acquire(blocking=blocking)
         except Timeout:
             return False
+        except OSError as error:
+            if error.errno not in (errno.ENOSYS, errno.ENOLCK, errno.EOPNOTSUPP):
+                raise
+            raise StorageError(
+                f"{path.parent}: its file system cannot lock files ({error.strerror}); mount it with flock, "
+                "or put --out and KTG_FAST_CACHE on another"
+            ) from error
     return True
+
+
+def is_held(path: Path) -> bool:
+    """Whether a living process holds the lock at `path`."""
+    if not path.exists():
+        return False
+    if free := acquired(lock := lock_in(path.parent, path.name)):
+        lock.release()
+    return not free
+
+
+@contextmanager
+def holding(lock: FileLock) -> Iterator[None]:
+    """Wait for the lock."""
+    acquired(lock, blocking=True)
+    try:
+        yield
+    finally:
+        lock.release()
 
 
 @contextmanager
@@ -93,3 +122,8 @@ def read_job(folder: Path, *kinds: str) -> dict[str, Any]:
     if kinds and job["kind"] not in kinds:
         raise InputError(f"{folder}: holds a {job['kind']} job, and this needs a {' or '.join(kinds)} job")
     return job
+
+
+def divergence(folder: Path) -> str | None:
+    """Why the run in `folder` ended without a result, if it diverged."""
+    return read_record(folder / DIVERGED)["reason"] if (folder / DIVERGED).exists() else None

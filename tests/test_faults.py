@@ -140,12 +140,21 @@ def stop_after_epoch(number):
     return stop
 
 
-def test_a_cut_off_checkpoint_falls_back_to_the_one_before(tmp_path, saving_often, caplog):
+def zero_the_end(path):
+    path.write_bytes(path.read_bytes()[:-200] + bytes(200))
+
+
+def change_the_step(path):
+    path.write_bytes(path.read_bytes().replace(b'step\\": 12', b'step\\": 13'))
+
+
+@pytest.mark.parametrize("damage", [lambda path: os.truncate(path, 999), zero_the_end, change_the_step])
+def test_a_damaged_checkpoint_falls_back_to_the_one_before(tmp_path, saving_often, caplog, damage):
     graph = preset("mutual", [DROPPING])
     train(graph, colours(), tmp_path / "whole", **OPTIONS)
     with pytest.raises(LookupError):
         train(graph, colours(), tmp_path / "run", callbacks=[stop_after_epoch(3)], **OPTIONS)
-    os.truncate(tmp_path / "run/checkpoint.safetensors", 999)
+    damage(tmp_path / "run/checkpoint.safetensors")
     shutil.copytree(tmp_path / "run", tmp_path / "worse")
     train(graph, colours(), tmp_path / "run", **OPTIONS)
     assert "continuing from the checkpoint before it" in caplog.text
@@ -153,6 +162,19 @@ def test_a_cut_off_checkpoint_falls_back_to_the_one_before(tmp_path, saving_ofte
     os.truncate(tmp_path / "worse/checkpoint.previous.safetensors", 0)
     with pytest.raises(InputError, match="delete it to train this run again"):
         train(graph, colours(), tmp_path / "worse", **OPTIONS)
+
+
+def test_damaged_teachers_weights_and_samples_are_not_used(tmp_path, cache):
+    graph = preset("distillation", [TINY])
+    train(graph, colours(), tmp_path / "first", **OPTIONS)
+    zero_the_end(next(cache.rglob("teacher.safetensors")))
+    train(graph, colours(), tmp_path / "second", **OPTIONS)
+    assert_same_run(tmp_path / "first", tmp_path / "second")
+    for name in ("weights/student", "samples"):
+        zero_the_end(tmp_path / f"first/{name}.safetensors")
+    with pytest.raises(InputError, match=r"student\.safetensors: is damaged"):
+        ktg_fast.Classifier.load(tmp_path / "first", allow_code=True)
+    assert "samples.safetensors: is damaged" in ktg_fast.report(tmp_path / "first").read_text()
 
 
 @pytest.fixture

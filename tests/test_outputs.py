@@ -18,7 +18,7 @@ from safetensors.torch import load_file
 import ktg_fast
 from ktg_fast import Classifier, Epoch, InputError, SearchProgress, TrainResult, build_model, preset, train
 
-from .parts import COLOURS, TINY, class_folders, cli, colours, graph_of, picture, relative_error
+from .parts import COLOURS, TINY, class_folders, cli, colours, graph_of, picture, relative_error, tiny
 from .test_search import SMALL, hard
 
 NODE, OTHER, CLASS = "<img src=x onerror=alert(1)>", '_"$x^$"[bold]&生徒', "<b>=1+1[red]"
@@ -236,3 +236,57 @@ def test_evaluate_never_passes_training_images_off_as_held_out(tmp_path):
     assert "on 4 images (split: holdout)" in cli("evaluate", tmp_path / "run", "--data", tmp_path / "moved")
     picture(tmp_path / "photos/green/another.jpg", "green")
     assert "has changed since training" in cli("evaluate", tmp_path / "run", code=1)
+
+
+def test_a_files_name_says_what_it_holds(run, tmp_path):
+    for name in ("table.csv", "report.pdf", "result.json"):
+        assert "end the name in .html" in cli("report", run, "--out", tmp_path / name, code=1)
+    for command in ("search", "compare mutual"):
+        assert "a job writes a folder" in cli(command, "--out", tmp_path / "best.yaml", code=2)
+    assert not list(tmp_path.iterdir())
+
+
+def test_a_model_too_large_for_onnx_is_refused(run, tmp_path):
+    pytest.importorskip("onnxscript")
+    classifier = Classifier.load(run, device="cpu")
+    classifier.register_buffer("table", torch.zeros(1).expand(1 << 29))
+    with pytest.raises(InputError, match=r"model\.onnx: an ONNX file holds at most 2 GiB"):
+        classifier.export(tmp_path / "model.onnx")
+
+
+WILD = {"model": TINY, "training": {"lr": 1e9, "weight_decay": 1000}}
+QUICK = {"epochs": 4, "batch_size": 16, "allow_code": True, "schedule": "cosine"}
+
+
+def test_a_run_that_diverged_says_so(tmp_path):
+    with pytest.raises(ktg_fast.DivergedError):
+        train(graph_of({"a": WILD}, "label a"), colours(), tmp_path, **QUICK)
+    assert 'failed: node "a" diverged in epoch 1' in cli("status", tmp_path)
+    assert "diverged in epoch 1" in ktg_fast.report(tmp_path).read_text()
+
+
+def test_no_gain_is_claimed_over_a_run_that_failed(tmp_path):
+    def blind(num_classes):
+        return torch.nn.Sequential(torch.nn.Threshold(9, 0), *tiny(num_classes))
+
+    nodes = {"calm": TINY, "wild": WILD, "blind": "blind", "twin": TINY}
+    graphs = {name: graph_of({"a": node}, "label a") for name, node in nodes.items()}
+    result = ktg_fast.compare(graphs, colours(), tmp_path, seeds=2, baselines=False, models={"blind": blind}, **QUICK)
+    stored = json.loads((tmp_path / "result.json").read_text())
+    for gains in (result.gains, stored["gains"]):
+        assert [(a, b) for a in gains for b in gains[a]] == [("calm", "twin")]
+    assert stored["failed"]["blind"] == "seed 0 only guesses, seed 1 only guesses"
+    for text in (cli("status", tmp_path), re.sub('base64,[^"]*', "", ktg_fast.report(tmp_path).read_text())):
+        assert "better" not in text and "wild (failed)" in text and "wild (seed 0 diverged, seed 1 diverged)" in text
+
+
+def test_a_large_graphs_report_has_a_bounded_number_of_charts(tmp_path):
+    train(preset("mutual", [TINY], 17), colours(train=16), tmp_path, **QUICK | {"epochs": 1})
+    text = ktg_fast.report(tmp_path).read_text()
+    assert "Every edge at epoch 1" in text and text.count("<img") == 14
+
+
+def test_help_gives_each_options_type():
+    text = cli("search --help")
+    for option, kind in {"epochs": "INTEGER", "lr": "NUMBER", "milestones": "EPOCHS", "pruner": "NAME"}.items():
+        assert re.search(rf"--{option} +{kind} ", text)

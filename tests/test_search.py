@@ -1,7 +1,9 @@
 """One worker's search."""
 
 import gc
+import itertools
 import json
+import signal
 import threading
 import wsgiref.util
 from dataclasses import replace
@@ -9,11 +11,16 @@ from dataclasses import replace
 import optuna
 import pytest
 import torch
+from hypothesis import given
+from hypothesis import strategies as st
 
 import ktg_fast
-from ktg_fast import DivergedError, Ended, Epoch, InputError, Objective, SearchProgress, Space, search
+from ktg_fast import DivergedError, Ended, Epoch, InputError, Interrupted, Objective, SearchProgress, Space, search
 from ktg_fast.engine.cpu import CpuExecutor
 from ktg_fast.engine.slot import Slot
+from ktg_fast.searching.pruning import Pruner
+from ktg_fast.searching.strategy import Strategy
+from ktg_fast.training.fitting import fit
 from ktg_fast.training.scheduler import Limit
 
 from .parts import DROPPING, LINEAR, TINY, cli, colours, colours_file, dropping, same_weights, tiny, weights_of
@@ -242,6 +249,63 @@ def test_other_strategies(tmp_path, strategy):
     assert pruned == {2} if "first_rung" in strategy else pruned
     at_random = drawn(Space.of_papers(2, TINY, [TINY, DROPPING]), most=16)
     assert (set(keys[2:]) <= set(at_random)) == ("sampler" not in strategy)
+
+
+def outcomes(result):
+    return [(trial["state"], trial["epochs"], trial["value"]) for trial in result.trials]
+
+
+def test_hyperband_spares_some_trials_that_halving_cuts_and_its_brackets_follow_the_seed(tmp_path):
+    options = SMALL | {"trials": 24, "epochs": 5, "batch_size": 8}
+    halving = search(hard(), tmp_path / "halving", **options)
+    first, second = (search(hard(), tmp_path / name, pruner="hyperband", **options) for name in "ab")
+    assert outcomes(first) == outcomes(second) != outcomes(halving)
+    strategy = Strategy(pruner="hyperband")
+    brackets, others = ([Pruner(strategy, 5, seed).bracket(k) for k in range(24)] for seed in (0, 1))
+    assert brackets != others and set(brackets) == {0, 1, 2, 3}
+    assert all(trial["epochs"] >= [1, 2, 4, 5][bracket] for trial, bracket in zip(first.trials, brackets, strict=True))
+    assert any(trial["epochs"] < 2**bracket for trial, bracket in zip(halving.trials, brackets, strict=True))
+    assert {trial["epochs"] for trial in first.trials if trial["state"] == "PRUNED"} >= {1, 2}
+
+
+@given(st.lists(st.integers(0, 3), min_size=1, max_size=9), st.sets(st.integers(0, 7)))
+def test_a_verdict_is_optunas_for_trials_in_turn_however_many_are_late(values, late):
+    study = optuna.create_study(direction="maximize", pruner=optuna.pruners.SuccessiveHalvingPruner(1, 2))
+    for value in values:
+        (trial := study.ask()).report(value, 1)
+        goes_on = not trial.should_prune()
+    trials, pruner = study.trials, Pruner(Strategy(), 2, 0)
+    assert pruner.verdict(trials[-1], trials, ()) is goes_on
+    for number in (late := late & set(range(len(values) - 1))):
+        trials[number].intermediate_values = {}
+    assert pruner.verdict(trials[-1], trials, late) in (goes_on, late or None)
+
+
+@pytest.mark.parametrize("pruner", ["halving", "hyperband"])
+def test_one_seed_gives_one_search_however_many_trials_run_at_once_and_whenever_it_is_stopped(tmp_path, pruner):
+    def interrupt(event):
+        if isinstance(event, Epoch) and event.run.startswith("trial") and next(epochs) % 9 == 0:
+            signal.raise_signal(signal.SIGINT)
+
+    options, epochs = SMALL | {"trials": 20, "epochs": 5, "batch_size": 8, "pruner": pruner}, itertools.count(1)
+    expected = outcomes(search(hard(), tmp_path / "one", parallel=1, **options))
+    assert outcomes(search(hard(), tmp_path / "many", parallel=7, **options)) == expected
+    for parallel in (6, 1, 4):
+        with pytest.raises(Interrupted):
+            search(hard(), tmp_path / "stopped", parallel=parallel, callbacks=[interrupt], **options)
+    assert outcomes(search(hard(), tmp_path / "stopped", parallel=2, **options)) == expected
+
+
+def test_a_trial_that_waits_for_one_that_nobody_runs_gives_way_to_it(tmp_path, monkeypatch):
+    def cramped(setup, run):
+        if run.name == "trial 0" and not failed:
+            failed.append(run.name)
+            raise torch.OutOfMemoryError
+        return fit(setup, run)
+
+    failed, expected = [], outcomes(search(hard(), tmp_path / "one", trials=5, parallel=1, **SMALL))
+    monkeypatch.setattr("ktg_fast.searching.worker.fit", cramped)
+    assert outcomes(search(hard(), tmp_path / "two", trials=5, parallel=2, **SMALL)) == expected and failed
 
 
 def test_a_seven_node_search_gives_an_estimate_from_its_first_epoch(tmp_path):

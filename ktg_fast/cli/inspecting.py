@@ -14,7 +14,7 @@ from .summaries import show_comparison, show_run, show_search
 
 def status(folder: o.Job) -> None:
     """Show a job's leaders or result, also while it runs."""
-    from ..jobs import RESULT, read_job
+    from ..jobs import RESULT, divergence, read_job
 
     kind, finished = read_job(folder)["kind"], (folder / RESULT).exists()
     if kind == "search":
@@ -27,6 +27,8 @@ def status(folder: o.Job) -> None:
         show_comparison(comparison)
     elif kind == "train" and finished:
         show_run(ktg_fast.TrainResult.read(folder))
+    elif reason := divergence(folder):
+        say(f"failed: {reason}", "red")
     else:
         from ..training.records import read_metrics
 
@@ -34,7 +36,9 @@ def status(folder: o.Job) -> None:
         say(f"not finished: epoch {history[-1].epoch} of {history[-1].epochs}" if history else "no result yet")
 
 
-def report(folder: o.Job, out: Annotated[Path | None, typer.Option(help="Default: DIR/report.html.")] = None) -> None:
+def report(
+    folder: o.Job, out: Annotated[Path | None, typer.Option(help="An .html file. Default: DIR/report.html.")] = None
+) -> None:
     """Write one self-contained page about a run, a search or a comparison, also while it runs."""
     say(f"wrote {ktg_fast.report(folder, out)}")
 

@@ -8,6 +8,22 @@ from typing import Annotated, Any
 
 import typer
 
+_FILE_SUFFIXES = {".json", ".yaml", ".yml", ".csv", ".html", ".pt", ".pth", ".ckpt", ".safetensors", ".onnx", ".zip"}
+
+
+def a_folder(path: Path | None) -> Path | None:
+    """Checks a job's --out."""
+    if path and path.suffix.lower() in _FILE_SUFFIXES and not path.is_dir():
+        raise typer.BadParameter(f"a job writes a folder, so leave out {path.suffix}; `export` writes a model's file")
+    return path
+
+
+def a_json_file(path: Path | None) -> Path | None:
+    if path and path.suffix.lower() not in (".json", ""):
+        raise typer.BadParameter("this writes JSON; end the name in .json")
+    return path
+
+
 Data = Annotated[str, typer.Option(help="A data set's name, an .npz file or a folder of images.")]
 InheritedData = Annotated[
     str | None, typer.Option(help="A data set's name, an .npz file or a folder. Default: the job's own.")
@@ -16,7 +32,9 @@ DataOrInherited = Annotated[
     str | None,
     typer.Option(help="A data set's name, an .npz file or a folder. Default: digits, or the data of GRAPH's search."),
 ]
-Out = Annotated[Path, typer.Option(help="The job's folder. The same command on the same folder resumes it.")]
+Out = Annotated[
+    Path, typer.Option(help="The job's folder. The same command on the same folder resumes it.", callback=a_folder)
+]
 Job = Annotated[Path, typer.Argument(help="A folder that was given as --out.", metavar="DIR")]
 GraphName = Annotated[str, typer.Argument(help="A graph file, a preset's name or a search's folder.", metavar="GRAPH")]
 Models = Annotated[str | None, typer.Option(help="Models, separated by commas, the target's first.")]
@@ -61,6 +79,15 @@ STRATEGY = {
     "lease": "Seconds of silence after which a worker's trials go to others. Default: 120.",
 }
 _SWITCHES = {"deterministic", "flip", "shared_seeds"}
+_METAVARS = {
+    name: metavar
+    for metavar, names in {
+        "INTEGER": "epochs batch_size seed image_size trials first_rung leaders reruns parallel",
+        "NUMBER": "lr momentum weight_decay warmup label_smoothing minutes validation lease",
+        "EPOCHS": "milestones",
+    }.items()
+    for name in names.split()
+}
 
 
 def with_options(panel: str, helps: dict[str, str]) -> Callable[[Callable[..., None]], Callable[..., None]]:
@@ -70,9 +97,8 @@ def with_options(panel: str, helps: dict[str, str]) -> Callable[[Callable[..., N
         signature = inspect.signature(command)
         parameters = [p for p in signature.parameters.values() if p.kind is not p.VAR_KEYWORD]
         for name, text in helps.items():
-            option = typer.Option(
-                help=text, rich_help_panel=panel, metavar="" if name in _SWITCHES else "X", show_default=False
-            )
+            metavar = "" if name in _SWITCHES else _METAVARS.get(name, "NAME")
+            option = typer.Option(help=text, rich_help_panel=panel, metavar=metavar, show_default=False)
             kind = Annotated[bool | None, option] if name in _SWITCHES else Annotated[str | None, option]
             parameters.append(inspect.Parameter(name, inspect.Parameter.KEYWORD_ONLY, default=None, annotation=kind))
             command.__annotations__[name] = kind

@@ -2,7 +2,7 @@
 
 from typing import TYPE_CHECKING
 
-from ..figures import divergence_note, graph_words, percent, points, verdict
+from ..figures import failed_trials, failure_note, graph_words, marked, percent, points, verdict
 from .console import say, table
 
 if TYPE_CHECKING:
@@ -48,6 +48,8 @@ def show_search(result: "SearchResult") -> None:
     say(
         ", ".join(f"{states.count(state)} {state.lower()}" for state in dict.fromkeys(states)) or "no trial has started"
     )
+    for line in failed_trials(result.trials):
+        say(line, "yellow")
     if result.used_up:
         say(f"The space holds only {len(states)} distinct, useful graphs.")
     if result.agreement and (late := result.agreement[0]["last"])["spearman"] is not None:
@@ -59,10 +61,10 @@ def show_search(result: "SearchResult") -> None:
 
 def show_comparison(result: "Comparison") -> None:
     seeds = f"{len(result.seeds)} seeds ({result.seeds[0]} to {result.seeds[-1]})"
-    rows = [(name, points(estimate.mean, estimate.interval)) for name, estimate in result.accuracy.items()]
+    rows = [(marked(name, result.failed), points(e.mean, e.interval)) for name, e in result.accuracy.items()]
     table(f"Last-epoch {result.split} accuracy over {seeds}", ("graph", "mean ± 95% interval, %"), rows)
-    if result.diverged:
-        say(divergence_note(result.diverged), "yellow")
+    if result.failed:
+        say(failure_note(result.diverged, result.failed), "yellow")
     gains = [
         (name, other, points(gain.mean, gain.interval, signed=True), verdict(gain.mean, gain.within_noise))
         for name, others in result.gains.items()

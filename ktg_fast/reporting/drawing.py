@@ -2,15 +2,17 @@
 
 import math
 import os
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
+import numpy as np
 from matplotlib.artist import Artist
 from matplotlib.axes import Axes
+from matplotlib.collections import LineCollection, PolyCollection
 from matplotlib.figure import Figure
 from matplotlib.lines import Line2D
-from matplotlib.patches import Circle, FancyArrowPatch, Patch
+from matplotlib.patches import Circle, Patch
 
 from ..errors import InputError
 from ..figures import edge_words, percent
@@ -26,6 +28,8 @@ _OWN_GATE = "#555555"
 _FILLS = {"target": "#FFE08A", "frozen": "#D9DEE3", "trained": "#FFFFFF"}
 _LINES: dict[str, Any] = {"closer": ("-", "solid"), "apart": ("--", "dashed"), "closer and apart": (":", "dotted")}
 _RADIUS = 0.58  # of a node, in inches
+_HEAD = 0.11  # an arrowhead's length, in inches
+_MOST_NOTES = 200  # more would hide each other
 Accuracy = Mapping[str, float]
 
 
@@ -66,12 +70,11 @@ def graph_figure(graph: Graph, accuracy: Accuracy) -> Figure:
     axes = figure.add_axes((0, 0, 1, 1), xlim=(-width, width), ylim=(-height, height), aspect="equal")
     axes.axis("off")
 
-    circles = {}
     for name in names:
         role = _role(graph, name)
-        circles[name] = Circle(centres[name], _RADIUS, facecolor=_FILLS[role], edgecolor="#222222", zorder=3)
-        circles[name].set_linewidth(2.4 if role == "target" else 1.0)
-        axes.add_patch(circles[name])
+        circle = Circle(centres[name], _RADIUS, facecolor=_FILLS[role], edgecolor="#222222", zorder=3)
+        circle.set_linewidth(2.4 if role == "target" else 1.0)
+        axes.add_patch(circle)
         lines = _caption(graph, name, accuracy)
         for k, line in enumerate(lines):
             x, y = centres[name][0], centres[name][1] + 0.2 * ((len(lines) - 1) / 2 - k)
@@ -80,41 +83,45 @@ def graph_figure(graph: Graph, accuracy: Accuracy) -> Figure:
             axes.text(x, y, text, ha="center", va="center", size=size, weight="normal" if k else "bold", zorder=4)
     for member in graph.members if ENSEMBLE in names else ():
         axes.plot(*zip(centres[member], centres[ENSEMBLE], strict=True), color="#E4E4E4", linewidth=5, zorder=0)
-    for edge in graph.live_edges:
-        _draw_edge(axes, edge, centres, circles, angles[edge.destination])
+    _draw_edges(axes, graph.live_edges, centres, angles)
     _draw_legend(axes, graph, names)
     return figure
 
 
-def _draw_edge(
-    axes: Axes, edge: Edge, centres: Mapping[str, tuple[float, float]], circles: Mapping[str, Circle], angle: float
+def _curve(start: complex, end: complex, bend: float, clear: float) -> np.ndarray:
+    """Points of an arc, as complex numbers, from `clear` beyond `start` to the rim of the node at `end`."""
+    t = np.linspace(0, 1, 1000)
+    points = start + (end - start) * (t - 2j * bend * t * (1 - t))
+    return points[(abs(points - start) >= clear) & (abs(points - end) >= _RADIUS + 0.03)]
+
+
+def _draw_edges(
+    axes: Axes, edges: Sequence[Edge], centres: Mapping[str, tuple[float, float]], angles: Mapping[str, float]
 ) -> None:
-    colour, end = GATE_COLOURS.get(edge.gate, _OWN_GATE), centres[edge.destination]
-    bend = 0.0 if edge.source == LABEL else 0.3 if edge.loss else 0.11
-    if edge.source == LABEL:
-        start = end[0] + (_RADIUS + 0.72) * math.cos(angle), end[1] - (_RADIUS + 0.72) * math.sin(angle)
-        axes.text(
-            *start,
-            LABEL,
-            ha="center",
-            va="center",
-            size=9,
-            bbox={"boxstyle": "round", "fc": "white", "ec": "#999999"},
-        )
-    else:
-        start = centres[edge.source]
-    arrow = FancyArrowPatch(
-        start, end, arrowstyle="-|>", mutation_scale=16, connectionstyle=f"arc3,rad={bend}", shrinkB=2
-    )
-    arrow.set(color=colour, linewidth=1.7, linestyle=_LINES[_direction(edge)][0], patchB=circles[edge.destination])
-    arrow.set(patchA=circles.get(edge.source))
-    axes.add_patch(arrow)
-    if note := _note(edge):
-        t, dx, dy = 0.4, end[0] - start[0], end[1] - start[1]  # off centre, where chords cross least
-        x, y = start[0] + t * dx + 2 * t * (1 - t) * bend * dy, start[1] + t * dy - 2 * t * (1 - t) * bend * dx
-        axes.text(
-            x, y, note, ha="center", va="center", size=8, color=colour, bbox={"fc": "white", "ec": "none", "pad": 1}
-        )
+    """As two collections, because Matplotlib takes milliseconds to clip each arrow of its own."""
+    lines, heads, colours = [], [], [GATE_COLOURS.get(edge.gate, _OWN_GATE) for edge in edges]
+    noting = sum(bool(_note(edge)) for edge in edges) <= _MOST_NOTES
+    for edge, colour in zip(edges, colours, strict=True):
+        end = complex(*centres[edge.destination])
+        if edge.source == LABEL:
+            start = end + (_RADIUS + 0.72) * np.exp(-1j * angles[edge.destination])
+            box = {"boxstyle": "round", "fc": "white", "ec": "#999999"}
+            axes.text(start.real, start.imag, LABEL, ha="center", va="center", size=9, bbox=box)
+            points = _curve(start, end, 0, 0)
+        else:
+            points = _curve(complex(*centres[edge.source]), end, 0.3 if edge.loss else 0.11, _RADIUS)
+        tip, shaft = points[-1], points[abs(points - points[-1]) >= _HEAD]
+        back = (shaft[-1] - tip) * _HEAD / abs(shaft[-1] - tip)
+        lines.append(shaft[np.linspace(0, len(shaft) - 1, 16, dtype=int)])
+        heads.append(tip + back * np.array([0, 1 + 0.5j, 1 - 0.5j]))
+        if noting and (note := _note(edge)):
+            at = points[len(points) // 3]  # off centre, where chords cross least
+            backing = {"fc": "white", "ec": "none", "pad": 1}
+            axes.text(at.real, at.imag, note, ha="center", va="center", size=8, color=colour, bbox=backing)
+    line_points, head_points = ([np.column_stack([z.real, z.imag]) for z in shapes] for shapes in (lines, heads))
+    styles = [_LINES[_direction(edge)][0] for edge in edges] or "-"
+    axes.add_collection(LineCollection(line_points, colors=colours, linewidths=1.7, linestyles=styles), autolim=False)
+    axes.add_collection(PolyCollection(head_points, color=colours), autolim=False)
 
 
 def _draw_legend(axes: Axes, graph: Graph, names: list[str]) -> None:

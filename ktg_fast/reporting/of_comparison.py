@@ -5,7 +5,7 @@ from pathlib import Path
 
 from matplotlib.figure import Figure
 
-from ..figures import divergence_note, percent, points, verdict
+from ..figures import failure_note, marked, percent, points, verdict
 from ..graph import Graph
 from ..jobs import read_job
 from ..training.gains import Comparison, Estimate
@@ -32,7 +32,8 @@ def comparison_sections(folder: Path) -> tuple[str, list[Section]]:
     result, graphs = Comparison.read(folder), Section("The graphs")
     for name, document in read_job(folder)["graphs"].items():
         graph = Graph.from_dict(document, to_show=True)
-        graphs.showing(graph_figure(graph, {graph.target: result.accuracy[name].mean} if result else {}), name)
+        accuracy_shown = {graph.target: result.accuracy[name].mean} if result and name not in result.failed else {}
+        graphs.showing(graph_figure(graph, accuracy_shown), name)
     if result is None:
         return "Not finished: an interval needs two seeds of every graph.", [graphs]
     gains = {f"{name} over {other}": gain for name, others in result.gains.items() for other, gain in others.items()}
@@ -48,10 +49,11 @@ def comparison_sections(folder: Path) -> tuple[str, list[Section]]:
         sections.append(
             Section("Gains", text, [], ("", "points", ""), rows).showing(_intervals(gains, "gain, points", True))
         )
-    rows = [
-        (name, points(e.mean, e.interval), ", ".join(map(percent, e.values))) for name, e in result.accuracy.items()
-    ]
+    elif result.failed and result.gains:
+        sections.append(Section("Gains", "None is stated, because every pair holds a graph that failed."))
+    estimates = {marked(name, result.failed): estimate for name, estimate in result.accuracy.items()}
+    rows = [(name, points(e.mean, e.interval), ", ".join(map(percent, e.values))) for name, e in estimates.items()]
     accuracy = Section("Accuracy", headings=("graph", "mean ± interval, %", "each seed"), rows=rows)
-    sections += [accuracy.showing(_intervals(result.accuracy, "accuracy, %", False)), graphs]
-    note = divergence_note(result.diverged)
+    sections += [accuracy.showing(_intervals(estimates, "accuracy, %", False)), graphs]
+    note = failure_note(result.diverged, result.failed)
     return f"Last-epoch {result.split} accuracy over {len(result.seeds)} seeds, with 95% intervals. {note}", sections

@@ -7,7 +7,7 @@ from pathlib import Path
 
 from scipy.stats import rankdata
 
-from ..figures import edge_words, percent
+from ..figures import edge_words, failed_trials, percent
 from ..graph import Graph
 from ..jobs import RESULT, read_job
 from ..searching.standings import Record, SearchResult, agreement, status
@@ -30,6 +30,7 @@ def search_sections(folder: Path) -> tuple[str, list[Section]]:
         headline += "These are validation accuracies at the last epoch."
     else:
         headline = f"Not finished: {progress.finished} of {progress.trials} trials."
+    headline = " ".join([headline, *(f"{line}." for line in failed_trials(result.trials))])
     measured = [trial for trial in result.trials if trial["rungs"]]
     if not measured:
         return headline, []

@@ -4,6 +4,7 @@ from pathlib import Path
 
 import jinja2
 
+from ..errors import InputError
 from ..files import PathLike, write_file
 from ..jobs import read_job
 from .canvas import styled
@@ -21,6 +22,9 @@ _KINDS = {
 def report(folder: PathLike, out: PathLike | None = None) -> Path:
     """Write report.html for a run, a search or a comparison, finished or not."""
     source = Path(folder)
+    path = Path(out) if out else source / "report.html"
+    if path.suffix.lower() not in (".html", ".htm", ""):
+        raise InputError(f"{path}: a report is a web page; end the name in .html. The figures are in result.json")
     job = read_job(source, *_KINDS)
     kind, build = _KINDS[job["kind"]]
     with styled():
@@ -34,6 +38,5 @@ def report(folder: PathLike, out: PathLike | None = None) -> Path:
         sections=sections,
         settings=settings | job["identity"].get("strategy", {}),
     )
-    path = Path(out) if out else source / "report.html"
     write_file(path, page.encode(errors="replace"))
     return path

@@ -39,7 +39,7 @@ def shuffled_params(space: Space, seed: int) -> Iterator[dict[str, Any]]:
 
 class Draws:
     def __init__(self, space: Space, seed: int, known: Sequence[Graph] = ()) -> None:
-        self.space, self._seed = space, seed
+        self.space, self.seed = space, seed
         self.known = [Draw(graph, graph_key(graph), {}, place) for place, graph in enumerate(known)]
         self.distributions: dict[str, optuna.distributions.BaseDistribution] = {
             name: optuna.distributions.CategoricalDistribution(values) for name, values in space.parameters.items()
@@ -56,7 +56,7 @@ class Draws:
         if known := next((draw for draw in self.known if draw.key not in taken), None):
             return known
         if learn_from is not None:
-            seed = derive_seed(self._seed, "tpe", number) % 2**32
+            seed = derive_seed(self.seed, "tpe", number) % 2**32
             sampler = optuna.samplers.TPESampler(seed=seed, constant_liar=False)
             blank = optuna.trial.create_trial(state=optuna.trial.TrialState.RUNNING)
             for _ in range(_TPE_TRIES):

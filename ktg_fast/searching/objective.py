@@ -9,7 +9,7 @@ from typing import Any
 import optuna
 
 from ..data import DataLike
-from ..errors import DivergedError
+from ..errors import DivergedError, InputError
 from ..graph import Graph
 from ..training.events import Callback, Epoch
 from ..training.fitting import Fitted, Run, fit
@@ -18,6 +18,15 @@ from ..training.settings import SettingsLike, settings_from
 from ..training.stages import teachers_for
 from .plan import Models, Plan, SpaceLike
 from .strategy import Strategy
+
+
+def _check_study(trial: optuna.Trial | None) -> None:
+    study = getattr(trial, "study", None)  # a frozen or fixed trial has none
+    if study is not None and study.directions != [optuna.study.StudyDirection.MAXIMIZE]:
+        raise InputError(
+            'Objective gives one accuracy, and reports it to the pruner; use create_study(direction="maximize"). '
+            "For other goals, call score(graph) without the trial"
+        )
 
 
 class Objective:
@@ -47,6 +56,7 @@ class Objective:
 
     def __call__(self, trial: optuna.Trial) -> float:
         """Suggest a graph of the space and score it. One that cannot learn is pruned at once."""
+        _check_study(trial)
         graph = self.space.graph(
             {name: trial.suggest_categorical(name, v) for name, v in self.space.parameters.items()}
         )
@@ -57,6 +67,7 @@ class Objective:
 
     def score(self, graph: Graph, trial: optuna.Trial | None = None) -> float:
         """Any graph's validation accuracy, or NaN if it diverges. Each epoch is reported to `trial`."""
+        _check_study(trial)
         setup = self._setup
 
         def report(history: list[Epoch]) -> Task[bool]:

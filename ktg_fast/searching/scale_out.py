@@ -5,6 +5,7 @@ import os
 import subprocess
 import sys
 import threading
+import time
 import uuid
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager, suppress
@@ -16,10 +17,11 @@ import cloudpickle
 import torch
 
 from ..data.sources import DATA_SETS
-from ..errors import InputError, Interrupted, KtgError, first_line, import_extra
+from ..errors import InputError, Interrupted, KtgError, StorageError, first_line, import_extra
 from ..graph import GATES
 from ..hardware import core_count
-from ..jobs import JOB
+from ..jobs import JOB, holding, is_held, lock_in
+from ..lease import anyone_alive
 from ..loss.extensions import EDGE_LOSSES, PENALTIES
 from ..models.registry import MODELS
 from ..training.settings import Settings
@@ -30,6 +32,9 @@ from .worker import Worker
 
 log = logging.getLogger(__name__)
 REGISTRIES: tuple[dict[str, Any], ...] = (GATES, MODELS, DATA_SETS, EDGE_LOSSES, PENALTIES)
+SCHEDULER_SILENCE = 60  # seconds after which a Dask scheduler counts as lost
+_SAVING = 30  # seconds for which Dask's workers are waited for at the end
+_POLL = 0.5
 _CHILD = "from ktg_fast.searching.scale_out import child_main; child_main()"
 
 
@@ -102,36 +107,62 @@ def local_workers(plan: Plan, folder: Path, storage: Storage, devices: Sequence[
             child.communicate()
 
 
-def _on_dask_worker(assignment: Assignment, stop: Any) -> None:
-    assignment.carry_out(stop.wait)
+def _on_dask_worker(assignment: Assignment, client_lock: Path) -> None:
+    """Stops, after saving, once the client lets go of its lock. That word needs no scheduler."""
+    if not client_lock.exists():
+        raise InputError(f"--dask: a worker does not see {client_lock.parents[1]}; put --out on a shared file system")
+
+    def wait_for_stop() -> None:
+        while is_held(client_lock):
+            time.sleep(_POLL)
+
+    assignment.carry_out(wait_for_stop)
+
+
+def _keep_busy(client: Any, worker: Worker, task: tuple[Any, ...]) -> None:
+    """Keep one loop on each Dask worker, as they come and go, until the search ends or is stopped."""
+    loops: dict[str, Any] = {}
+    while not worker.setup.stop.is_set():
+        try:
+            present = client.nthreads(callback_timeout=SCHEDULER_SILENCE)
+            for address in loops.keys() - present.keys():
+                loops.pop(address)  # Dask forgets the task with its future
+            for address in present.keys() - loops.keys():
+                loops[address] = client.submit(*task, workers=[address], pure=False)
+        except Exception as error:  # Dask reports a lost scheduler in many ways
+            raise StorageError(
+                f"--dask: lost the scheduler ({first_line(error)}). Start one, and run the same command to continue"
+            ) from error
+        # One that returns has seen the search end. One that fails leaves its trials to the others.
+        states = {loop.status for loop in loops.values()}
+        if "finished" in states:
+            return
+        if states == {"error"}:
+            next(iter(loops.values())).result(SCHEDULER_SILENCE)
+        worker.setup.emit(status(worker.folder).progress)
+        worker.setup.stop.wait(_POLL)
+    raise Interrupted
 
 
 def run_on_dask(address: str, plan: Plan, worker: Worker, storage: Storage) -> None:
     """`worker` has checked the job here, and runs no trials itself. Every Dask worker must see the folder and data."""
-    distributed, setup = import_extra("distributed", "dask"), worker.setup
+    distributed, folder = import_extra("distributed", "dask"), worker.folder.resolve()
     try:
         client = distributed.Client(address, timeout=15, set_as_default=False)
     except (OSError, ValueError) as error:
         raise InputError(f"--dask: cannot reach a scheduler at {address}: {first_line(error)}") from error
-    with client:
-        if not (addresses := list(client.nthreads())):
+    lock = folder / "workers" / f"{uuid.uuid4().hex}.client"
+    try:
+        if not client.nthreads():
             raise InputError(f"--dask: the scheduler at {address} has no workers; start some")
-        if not all(client.run(os.path.exists, str((worker.folder / JOB).resolve())).values()):
+        if not all(client.run(os.path.exists, str(folder / JOB)).values()):
             raise InputError(f"--dask: not every worker sees {worker.folder}; put --out on a shared file system")
-        stop = distributed.Event(f"ktg-stop-{uuid.uuid4().hex}", client)
-        assignment = Assignment(plan, worker.folder, storage)
-        futures = [
-            client.submit(_on_dask_worker, assignment, stop, workers=[at], allow_other_workers=True, pure=False)
-            for at in addresses
-        ]
-        try:
-            # One that returns has seen the search end. One that fails leaves its trials to the others.
-            while not any(future.status == "finished" for future in futures) and not setup.stop.wait(0.5):
-                if all(future.status == "error" for future in futures):
-                    futures[0].result()
-                setup.emit(status(worker.folder).progress)
-        finally:
-            stop.set()
-            client.gather(futures, errors="skip")
-    if setup.stop.is_set():
-        raise Interrupted
+        with holding(lock_in(lock.parent, lock.name)):
+            _keep_busy(client, worker, (_on_dask_worker, Assignment(plan, folder, storage), lock))
+    finally:
+        lock.unlink(missing_ok=True)
+        deadline = time.monotonic() + _SAVING
+        while anyone_alive(folder) and time.monotonic() < deadline:
+            time.sleep(_POLL)
+        with suppress(TimeoutError):
+            client.close(timeout=5)

@@ -4,11 +4,14 @@ import itertools
 import statistics
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from ..files import PathLike, read_record
 from ..graph import Graph
 from ..jobs import RESULT, read_job
+
+if TYPE_CHECKING:
+    from optuna.trial import FrozenTrial
 
 STANDINGS = "standings.json"
 Record = dict[str, Any]
@@ -65,6 +68,40 @@ def status(folder: PathLike) -> SearchResult:
                 path, **{key: record[key] for key in SearchResult.__dataclass_fields__ if key != "folder"}
             )
     return SearchResult(path, None, [], [], [], [], False, 0, 0.0, None)
+
+
+def leading(trials: "list[FrozenTrial]", count: int) -> "list[FrozenTrial]":
+    complete = (trial for trial in trials if trial.state.name == "COMPLETE")
+    return sorted(complete, key=lambda trial: (-(trial.value or 0), trial.number))[:count]
+
+
+def standings(trials: "list[FrozenTrial]", reruns: "list[FrozenTrial]", leaders: int) -> Record:
+    rows = [
+        {
+            "number": trial.number,
+            "state": trial.state.name,
+            "value": trial.value,
+            "epochs": trial.last_step or 0,
+            "rungs": {str(epoch): value for epoch, value in trial.intermediate_values.items()},
+            "graph": trial.user_attrs["graph"],
+            **trial.user_attrs.get("failure", {}),
+        }
+        for trial in trials
+    ]
+    rerun_rows = [
+        {"trial": number, "rerun": k, "state": rerun.state.name, "value": rerun.value}
+        for rerun in reruns
+        for number, k in [rerun.user_attrs["rerun"]]
+    ]
+    return {
+        "best": None,
+        "split": "validation",
+        "measured_at": "last epoch",
+        "leaders": ranked([rows[trial.number] for trial in leading(trials, leaders)], rerun_rows),
+        "reruns": rerun_rows,
+        "agreement": [],
+        "trials": rows,
+    }
 
 
 def ranked(leaders: list[Record], reruns: list[Record]) -> list[Record]:

@@ -5,6 +5,7 @@ from typing import Annotated, Any, Literal
 from pydantic import Field
 
 from ..graph.document_model import AnyCase, DocumentModel
+from ..lease import LEASE
 
 PAPER_TRIALS = {"accv": 1500, "eccv": 6000}
 _MAY_CHANGE = {"trials", "minutes", "parallel", "lease"}
@@ -21,7 +22,7 @@ class Strategy(DocumentModel):
     leaders: int = Field(3, ge=1, le=100)
     reruns: int = Field(2, ge=0, le=100)
     parallel: int | None = Field(None, ge=1, le=1024)
-    lease: float = Field(120, ge=1)  # seconds of silence after which a worker's trials go to others
+    lease: float = Field(LEASE, ge=1)
 
     def identity(self) -> dict[str, Any]:
         return self.model_dump(mode="json", exclude=_MAY_CHANGE)
@@ -29,6 +30,14 @@ class Strategy(DocumentModel):
     def rungs(self, epochs: int) -> list[int]:
         """The epochs, before the last, at which a trial is measured."""
         return [rung for k in range(epochs.bit_length()) if (rung := self.first_rung << k) < epochs]
+
+    def brackets(self, epochs: int) -> dict[int, float]:
+        """For each number of rungs that a trial may pass unjudged, the share of trials that do."""
+        count = len(self.rungs(epochs))
+        if self.pruner != "hyperband":
+            return {0 if self.pruner == "halving" else count: 1.0}
+        sizes = [2**s / (s + 1) for s in range(count, -1, -1)]
+        return {skipped: size / sum(sizes) for skipped, size in enumerate(sizes)}
 
     def mean_epochs(self, epochs: int) -> float:
         """How long a trial is expected to last."""
@@ -38,7 +47,4 @@ class Strategy(DocumentModel):
             spans = zip([0, *marks], marks, strict=False)
             return sum((end - start) / 2 ** max(0, k - skipped) for k, (start, end) in enumerate(spans))
 
-        if self.pruner != "hyperband":
-            return halving(0 if self.pruner == "halving" else len(marks))
-        shares = [2**s / (s + 1) for s in reversed(range(len(marks)))]
-        return sum(share * halving(bracket) for bracket, share in enumerate(shares)) / sum(shares)
+        return sum(share * halving(skipped) for skipped, share in self.brackets(epochs).items())

@@ -1,12 +1,18 @@
 """The worker loop. One machine, a batch cluster and a Dask cluster all run this."""
 
 import logging
-import uuid
+import time
 from collections.abc import Sequence
+from concurrent.futures import Future
+from contextlib import closing
 from pathlib import Path
+from typing import Any
 
-from ..errors import DivergedError, Interrupted
-from ..jobs import enter, lock_in, read_job, record_job
+import torch
+
+from ..errors import DivergedError, InputError, Interrupted, KtgError, StorageError, first_line
+from ..jobs import enter, holding, lock_in, record_job
+from ..models.weights import DamagedFile
 from ..seeding import derive_seed
 from ..training.checkpoint import Checkpoint
 from ..training.events import Callback, Epoch
@@ -15,19 +21,25 @@ from ..training.results import write_result
 from ..training.scheduler import Task, drive, pause, waited
 from ..training.stages import teachers_for
 from .draws import Draws
-from .ledger import Claim, Ledger, TakenOver
+from .ledger import Claim, GiveWay, Ledger
 from .plan import Plan, search_identity
 from .storage import Storage
 from .strategy import PAPER_TRIALS
+from .studies import TakenOver, new_name
 
 log = logging.getLogger(__name__)
+MOST_ERRORS = 20  # trials in a row that raise, with no epoch finished between them
 _LOOK_AGAIN = 0.2  # seconds
+_PUBLISH_EVERY = 1.0  # seconds, at the least
+_PUBLISH_SHARE = 0.02
 
 
 class Worker:
     def __init__(self, plan: Plan, folder: Path, storage: Storage, callbacks: Sequence[Callback] = ()) -> None:
         """Check the whole job, and record it in `folder` or match it with the record there."""
-        self.setup, space, first = plan.prepare(folder / "teachers", callbacks)
+        self._callbacks = callbacks
+        self._from_callback: Exception | None = None
+        self.setup, space, first = plan.prepare(folder / "teachers", [self._emit])
         settings = self.setup.settings
         self.strategy = plan.strategy.model_copy(
             update={"trials": plan.strategy.trials or PAPER_TRIALS[settings.recipe]}
@@ -37,75 +49,134 @@ class Worker:
         self._rungs = frozenset(self.strategy.rungs(settings.epochs))
         identity = search_identity(self.setup, space, first, self.strategy) | {"storage": repr(storage)}
         storage.check()
-        with lock_in(folder):
-            # Many searches may share a database, so each study's name is its own.
-            enter(folder, "search", identity, self.setup.about | {"study": f"ktg-{uuid.uuid4().hex[:8]}"})
+        with holding(lock_in(folder)):
+            enter(folder, "search", identity, self.setup.about | {"study": new_name()})
             if not (folder / "settings.yaml").exists():
                 settings.model_copy(update={"device": "auto"}).save(folder / "settings.yaml")
 
+    def _emit(self, event: object) -> None:
+        try:
+            for callback in self._callbacks:
+                callback(event)
+        except Exception as error:
+            self._from_callback = error  # it passes through a trial, but is not that trial's fault
+            raise
+
     def run(self) -> None:
         """Work until the search is finished, by this worker or by others."""
-        study, epochs = read_job(self.folder)["study"], self.setup.settings.epochs
-        self.ledger = Ledger(self.folder, study, self._storage, self._draws, self.strategy, epochs)
-        try:
-            drive(self._job, self.limit, self.setup.stop)
-        except Interrupted:
-            self.ledger.publish()
-            raise
-        finally:
-            self.ledger.lease.end()
+        epochs, stop = self.setup.settings.epochs, self.setup.stop
+        self.ledger = Ledger(self.folder, self._storage, self._draws, self.strategy, epochs, stop)
+        self._first_limit, self._errors, self._publish_at = (self.limit.now, self.limit.most), 0, 0.0
+        self._news: Future[None] = Future()  # done once a trial has reached a rung or ended
+        with closing(self.ledger.lease):
+            try:
+                drive(self._job, self.limit, stop)
+            except Interrupted:
+                self.ledger.publish()
+                raise
+
+    def _ask(self, *call: Any) -> Task[Any]:
+        return waited(self.setup.background(*call))
+
+    def _announce(self) -> None:
+        news, self._news = self._news, Future()
+        news.set_result(None)
 
     def _job(self) -> Task[bool]:
-        claim = yield from waited(self.setup.background(self.ledger.claim))
+        claim = yield from self._ask(self.ledger.claim)
         if isinstance(claim, Claim):
             try:
-                yield from self._trial(claim)
+                yield from self._attempt(claim)
             except TakenOver:
                 log.warning("%s went to another worker while this one was silent", claim.name)
+            except GiveWay:
+                pass
             finally:
                 self.ledger.release(claim)
+                self._announce()
         elif claim:
             yield from pause(_LOOK_AGAIN)
         yield from self._publish()
         return bool(claim)
 
     def _publish(self) -> Task[None]:
-        if self.ledger.is_due():
-            self.setup.emit((yield from waited(self.setup.background(self.ledger.publish))))
+        def publish() -> object:
+            started, progress, now = time.monotonic(), self.ledger.publish(), time.monotonic()
+            self._publish_at = now + max(_PUBLISH_EVERY, (now - started) / _PUBLISH_SHARE)
+            return progress
+
+        if time.monotonic() >= self._publish_at:
+            self._publish_at = float("inf")
+            self.setup.emit((yield from self._ask(publish)))
 
     def _seed(self, claim: Claim) -> int:
         """Trials share a seed, so that they differ by their graphs. A rerun's is fresh, and shared by the leaders."""
         seed = self.setup.settings.seed
-        if claim.rerun:
-            return derive_seed(seed, "rerun", claim.rerun[1])
-        return seed if self.strategy.shared_seeds else derive_seed(seed, "trial", claim.trial.number)
+        if claim.rerun is not None:
+            return derive_seed(seed, "rerun", claim.rerun)
+        return seed if self.strategy.shared_seeds else derive_seed(seed, "trial", claim.trial)
 
-    def _trial(self, claim: Claim) -> Task[None]:
-        setup, ledger, seed, reached = self.setup, self.ledger, self._seed(claim), 0
+    def _attempt(self, claim: Claim) -> Task[None]:
+        """Run a trial. Whatever its own graph, models or losses raise fails that trial alone."""
+        epochs = list[Epoch]()
+        try:
+            return (yield from self._trial(claim, epochs))
+        except Exception as error:
+            if error is self._from_callback or isinstance(error, StorageError | DamagedFile | TakenOver | GiveWay):
+                raise
+            reason = str(error) if isinstance(error, KtgError) else f"{type(error).__name__}: {first_line(error)}"
+            if too_large := isinstance(error, torch.OutOfMemoryError):
+                if not self.limit.failures_alone:
+                    raise  # it runs again, with fewer beside it
+                reason = "its graph does not fit the device; lower --batch-size or --image-size"
+            raised, spent = not isinstance(error, DivergedError), isinstance(error, torch.AcceleratorError)
+        if too_large:  # so the others were not too many
+            self.limit.on_memory()
+            self.limit.now, self.limit.most = self._first_limit
+        failure = {"reason": reason, "epochs": len(epochs)} | ({"raised": True} if raised else {})
+        yield from self._ask(self.ledger.fail, claim, failure)
+        if raised:
+            self._errors += 1
+            log.warning("%s failed: %s", claim.name, reason)
+        if spent or self._errors >= MOST_ERRORS:
+            yield from self._ask(self.ledger.publish)
+            what = "the device can run nothing more" if spent else f"{self._errors} trials in a row failed"
+            raise InputError(f"{what}, so the search has stopped. The last was {claim.name}: {reason}")
+
+    def _survives(self, claim: Claim) -> Task[bool]:
+        """A trial that is stopped while it waits for its verdict gets that when it is taken up again."""
+        while True:
+            news = self._news
+            verdict = yield from self._ask(self.ledger.judge, claim)
+            if verdict is not None or self.setup.stop.is_set():
+                return verdict is not False
+            yield news
+
+    def _trial(self, claim: Claim, epochs: list[Epoch]) -> Task[None]:
+        setup, ledger, seed = self.setup, self.ledger, self._seed(claim)
+        rungs, folder = self._rungs if claim.rerun is None else frozenset(), ledger.folders.of(claim.trial, claim.rerun)
 
         def report(history: list[Epoch]) -> Task[bool]:
-            nonlocal reached
-            last, reached = history[-1], len(history)
-            goes_on = yield from waited(setup.background(ledger.report, claim, last.epoch, last.accuracy, last.seconds))
+            epochs[:], last, self._errors = history, history[-1], 0
+            ledger.pace.observe(last.seconds)
+            yield from self._ask(ledger.report, claim, last.epoch, last.accuracy)
+            self._announce()
+            goes_on = last.epoch not in rungs or (yield from self._survives(claim))
             yield from self._publish()
             return goes_on
 
-        try:
-            teachers = yield from teachers_for(setup, claim.graph, setup.settings.seed)
-            rungs = frozenset() if claim.rerun else self._rungs
-            fitted = yield from fit(setup, Run(claim.name, claim.graph, seed, claim.folder, teachers, rungs, report))
-        except DivergedError as error:
-            yield from waited(setup.background(ledger.fail, claim, str(error), reached))
+        if claim.resumed and (not (yield from self._survives(claim)) or setup.stop.is_set()):
             return
+        teachers = yield from teachers_for(setup, claim.graph, setup.settings.seed, self.strategy.lease)
+        fitted = yield from fit(setup, Run(claim.name, claim.graph, seed, folder, teachers, rungs, report))
         if fitted.weights:
             value = fitted.history[-1].accuracy
-            assert value is not None
-            yield from waited(setup.background(ledger.complete, claim, value, lambda: self._keep(claim, seed, fitted)))
+            yield from self._ask(ledger.complete, claim, value, lambda: self._keep(claim, folder, seed, fitted))
 
-    def _keep(self, claim: Claim, seed: int, fitted: Fitted) -> None:
+    def _keep(self, claim: Claim, folder: Path, seed: int, fitted: Fitted) -> None:
         """A leader's folder is a finished run, which `evaluate`, `predict` and `export` take."""
         graph = claim.graph
-        record_job(claim.folder, "train", {"trial": claim.trial.number}, self.setup.about | {"graph": graph.in_full()})
-        graph.save(claim.folder / "graph.yaml")
-        write_result(self.setup, graph, seed, fitted, claim.folder)
-        Checkpoint(claim.folder).remove()
+        record_job(folder, "train", {"trial": claim.trial}, self.setup.about | {"graph": graph.in_full()})
+        graph.save(folder / "graph.yaml")
+        write_result(self.setup, graph, seed, fitted, folder)
+        Checkpoint(folder).remove()

@@ -9,6 +9,7 @@ from dataclasses import asdict
 from pathlib import Path
 from typing import Any
 
+import numpy as np
 import torch
 
 from ..data import DataLike
@@ -20,7 +21,7 @@ from ..graph.presets import TEMPERATURE
 from ..jobs import RESULT, enter, exclusive
 from .api import check_graph
 from .events import Callback, ComparisonProgress
-from .gains import DIVERGED, Comparison, has_ended, run_folder
+from .gains import Comparison, has_ended, run_folder
 from .inheritance import inherited
 from .node_models import OwnModels
 from .scheduler import Task, drive
@@ -136,15 +137,15 @@ def compare(
             yield from train_graph(setup, chosen[name], run_folder(folder, name, seed), seed, f"{name}, seed {seed}")
         except DivergedError as error:
             log.warning("%s, seed %d: %s", name, seed, error)
-            record = {"reason": str(error), "accuracy": 1 / len(setup.data.classes)}
-            write_record(run_folder(folder, name, seed) / DIVERGED, record)
         except torch.OutOfMemoryError:
             waiting.appendleft((name, seed))
             raise
         return True
 
     identity = setup.identity() | {"graphs": {name: graph_identity(setup, graph) for name, graph in chosen.items()}}
+    held_out = setup.held_out.split
     about = setup.about | {
+        "guessing": int(np.bincount(held_out.labels[held_out.rows]).max()) / len(held_out),
         "split": setup.split_name,
         "graphs": {name: g.in_full() for name, g in chosen.items()},
         "given": len(given),

@@ -3,14 +3,13 @@
 import itertools
 import math
 import statistics
+from collections import defaultdict
 from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
 from ..files import read_record
-from ..jobs import RESULT, read_job
-
-DIVERGED = "diverged.json"
+from ..jobs import DIVERGED, RESULT, read_job
 
 
 @dataclass(frozen=True)
@@ -37,7 +36,8 @@ class Estimate:
 class Comparison:
     """Last-epoch accuracy on `split`. `gains[a][b]` is a's accuracy less b's, paired by seed.
 
-    A run that diverged counts as guessing at random.
+    In `accuracy`, a run that diverged counts as guessing at random. A graph with such a run, or with one that did no
+    better than always naming the commonest class, has `failed`, and is on neither side of any gain.
     """
 
     folder: Path
@@ -46,6 +46,7 @@ class Comparison:
     accuracy: dict[str, Estimate]
     gains: dict[str, dict[str, Estimate]]
     diverged: list[str]
+    failed: dict[str, str]  # for each such graph, what happened in which seeds
 
     @classmethod
     def read(cls, folder: Path) -> "Comparison | None":
@@ -58,17 +59,25 @@ class Comparison:
         if len(seeds) < 2:
             return None
         values: dict[str, list[float]] = {name: [] for name in names}
-        diverged = []
+        diverged, faults = [], defaultdict[str, list[str]](list)
         for name, seed in itertools.product(names, seeds):
             run = run_folder(folder, name, seed)
             finished = (run / RESULT).exists()
             values[name].append(read_record(run / (RESULT if finished else DIVERGED))["accuracy"])
             diverged += [] if finished else [f"{name}, seed {seed}"]
+            if not finished or values[name][-1] <= job.get("guessing", 0):
+                faults[name].append(f"seed {seed} {'only guesses' if finished else 'diverged'}")
         gains = {
-            a: {b: Estimate.of([x - y for x, y in zip(values[a], values[b], strict=True)]) for b in names[i + 1 :]}
+            a: {
+                b: Estimate.of([x - y for x, y in zip(values[a], values[b], strict=True)])
+                for b in names[i + 1 :]
+                if a not in faults and b not in faults
+            }
             for i, a in enumerate(names[: min(job["given"], len(names) - 1)])
         }
-        return cls(folder, job["split"], seeds, {n: Estimate.of(v) for n, v in values.items()}, gains, diverged)
+        accuracy = {name: Estimate.of(own) for name, own in values.items()}
+        failed = {name: ", ".join(own) for name, own in faults.items()}
+        return cls(folder, job["split"], seeds, accuracy, gains, diverged, failed)
 
 
 def has_ended(run: Path) -> bool:

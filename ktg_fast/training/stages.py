@@ -1,15 +1,18 @@
 """Stages: one graph's result is a later one's frozen teacher. Pre-training a teacher is such a stage."""
 
+import logging
 from collections import Counter
 from collections.abc import Iterator
+from contextlib import closing
 from pathlib import Path
 from typing import Any
 
 from .. import __version__
-from ..errors import InputError, Interrupted
-from ..files import digest
+from ..errors import DivergedError, InputError, Interrupted
+from ..files import digest, write_file, write_record
 from ..graph import LABEL, Graph, Node
-from ..jobs import RESULT, acquired, enter, exclusive, lock_in
+from ..jobs import DIVERGED, RESULT, acquired, enter, exclusive, lock_in
+from ..lease import LEASE, Lease
 from ..models.weights import DamagedFile, State
 from ..seeding import derive_seed
 from .checkpoint import Checkpoint
@@ -19,6 +22,8 @@ from .records import Metrics, TrainResult, weights_path
 from .results import write_result, write_weights
 from .scheduler import Task, pause, waited
 from .setup import Setup
+
+log = logging.getLogger(__name__)
 
 
 def _with_nodes(graph: Graph, nodes: dict[str, Node]) -> Graph:
@@ -78,6 +83,7 @@ def train_graph(setup: Setup, graph: Graph, folder: Path, seed: int, name: str) 
     with exclusive(folder):
         enter(folder, "train", identity, setup.about | {"graph": graph.in_full()})
         if not (folder / RESULT).exists():
+            (folder / DIVERGED).unlink(missing_ok=True)
             graph.save(folder / "graph.yaml")
             setup.settings.model_copy(update={"seed": seed, "device": "auto"}).save(folder / "settings.yaml")
             for title, stage in in_order(graph, folder):
@@ -87,7 +93,11 @@ def train_graph(setup: Setup, graph: Graph, folder: Path, seed: int, name: str) 
                 if title:
                     enter(place, "train", {"stage": title}, setup.about | {"graph": stage.in_full()})
                 stage_seed = derive_seed(seed, "stage", title) if title else seed
-                yield from _train_stage(setup, stage, place, stage_seed, f"{name}: {title}" if title else name)
+                try:
+                    yield from _train_stage(setup, stage, place, stage_seed, f"{name}: {title}" if title else name)
+                except DivergedError as error:
+                    write_record(folder / DIVERGED, {"reason": str(error), "accuracy": 1 / len(setup.data.classes)})
+                    raise
         Checkpoint(folder).remove()
         return TrainResult.read(folder)
 
@@ -105,19 +115,20 @@ def _train_stage(setup: Setup, graph: Graph, folder: Path, seed: int, name: str)
     Checkpoint(folder).remove()
 
 
-def teachers_for(setup: Setup, graph: Graph, seed: int) -> Task[dict[str, State]]:
+def teachers_for(setup: Setup, graph: Graph, seed: int, lease: float = LEASE) -> Task[dict[str, State]]:
     """Weights for each frozen node that brings none. Two of one model are two teachers, with their own seeds."""
     teachers, seen = {}, Counter[str]()
     for name in graph.frozen:
         node = graph.nodes[name]
         if setup.needs_teaching(name, node):
             model = setup.models.blueprints.of(name, node).name
-            teachers[name] = yield from _teacher(setup, name, node, derive_seed(seed, "teacher", model, seen[model]))
+            own_seed = derive_seed(seed, "teacher", model, seen[model])
+            teachers[name] = yield from _teacher(setup, name, node, own_seed, lease)
             seen[model] += 1
     return teachers
 
 
-def _teacher(setup: Setup, name: str, node: Node, seed: int) -> Task[State]:
+def _teacher(setup: Setup, name: str, node: Node, seed: int, seconds: float) -> Task[State]:
     """Train the node alone on the labels, once for all that goes into it, however many runs and processes ask."""
     model = setup.models.of(name, node)
     alone = node.model_copy(update={"layer": None, "batch_stats": False})
@@ -127,25 +138,43 @@ def _teacher(setup: Setup, name: str, node: Node, seed: int) -> Task[State]:
         __version__, job["data"]["train"], made_from, setup.node_identity(name, alone), model.traits.fingerprint
     )
     folder = setup.teachers / key
-    path, lock = folder / "teacher.safetensors", lock_in(folder)
+    path = folder / "teacher.safetensors"
+
+    def still_ours(history: list[Epoch]) -> Task[bool]:
+        yield from ()
+        return _trainer(folder) == lease.worker
+
     while True:
         if path.exists():
             try:
                 return setup.models.stored(model, path)
-            except DamagedFile:
+            except DamagedFile as error:
+                log.warning("%s; training that teacher again", error)
                 path.unlink(missing_ok=True)
-        if not acquired(lock):
-            if setup.stop.is_set():
-                raise Interrupted
-            yield from pause(0.1)
-            continue
-        try:
+        with closing(Lease(folder, seconds)) as lease:
+            while not path.exists() and not _takes_over(folder, lease):
+                if setup.stop.is_set():
+                    raise Interrupted
+                yield from pause(0.1)
             if not path.exists():
                 graph = Graph.from_dict({"nodes": {name: alone}, "edges": [{"from": LABEL, "to": name}]})
-                fitted = yield from fit(
-                    setup, Run(f"teacher {model.blueprint.name}", graph, seed, folder, rungs=frozenset())
-                )
-                yield from waited(setup.background(write_weights, setup, path, name, alone, fitted.weights[name]))
-                Checkpoint(folder).remove()
-        finally:
-            lock.release()
+                run = Run(f"teacher {model.blueprint.name}", graph, seed, folder, {}, frozenset(), still_ours)
+                if weights := (yield from fit(setup, run)).weights:
+                    yield from waited(setup.background(write_weights, setup, path, name, alone, weights[name]))
+                    Checkpoint(folder).remove()
+
+
+def _trainer(folder: Path) -> str:
+    return (folder / "trainer").read_text("ascii", "replace") if (folder / "trainer").exists() else ""
+
+
+def _takes_over(folder: Path, lease: Lease) -> bool:
+    """Become the teacher's trainer, unless it has one that is neither dead nor silent."""
+    if lease.is_working(_trainer(folder)) or not acquired(lock := lock_in(folder)):
+        return False
+    try:
+        if vacant := not lease.is_working(_trainer(folder)):
+            write_file(folder / "trainer", lease.worker)
+        return vacant
+    finally:
+        lock.release()

@@ -5,8 +5,14 @@ import uuid
 from contextlib import suppress
 from pathlib import Path
 
-from ..files import storing
-from ..jobs import acquired, lock_in
+from .files import storing
+from .jobs import acquired, is_held, lock_in
+
+LEASE = 120.0  # seconds of silence after which a worker's work goes to others
+
+
+def anyone_alive(folder: Path) -> bool:
+    return any(map(is_held, folder.glob("workers/*.lock")))
 
 
 class Lease:
@@ -33,9 +39,7 @@ class Lease:
             return True
         if not worker.isalnum() or not self._beat(worker).exists():
             return False
-        lock = lock_in(self._folder, f"{worker}.lock")
-        if acquired(lock):
-            lock.release()
+        if not is_held(self._folder / f"{worker}.lock"):
             self._forget(worker)
             return False
         try:  # two files' times, so that the machines' clocks need not agree
@@ -47,7 +51,7 @@ class Lease:
         for suffix in (".beat", ".lock"):
             (self._folder / f"{worker}{suffix}").unlink(missing_ok=True)
 
-    def end(self) -> None:
+    def close(self) -> None:
         self._ended.set()
         self._renewer.join()
         self._lock.release()
