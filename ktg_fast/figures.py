@@ -21,7 +21,7 @@ def failure_note(diverged: list[str], failed: Mapping[str, str]) -> str:
     """For a comparison."""
     counted = f"Diverged, and counted as guessing at random: {'; '.join(diverged)}. " if diverged else ""
     graphs = "; ".join(f"{name} ({what})" for name, what in failed.items())
-    return f"{counted}No gain is stated for or over a graph that failed: {graphs}." if failed else ""
+    return f"{counted}No gain is claimed for or over a graph that failed: {graphs}." if failed else ""
 
 
 def marked(name: str, failed: Mapping[str, str]) -> str:

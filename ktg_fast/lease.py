@@ -19,7 +19,7 @@ class Lease:
     def __init__(self, folder: Path, seconds: float) -> None:
         self.worker, self._folder, self._seconds = uuid.uuid4().hex[:12], folder / "workers", seconds
         self._lock = lock_in(self._folder, f"{self.worker}.lock")
-        acquired(self._lock)
+        acquired(self._lock, blocking=True)  # another may be looking at it
         with storing(self._folder):
             self._beat(self.worker).touch()
         self._ended = threading.Event()

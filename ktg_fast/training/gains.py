@@ -36,8 +36,8 @@ class Estimate:
 class Comparison:
     """Last-epoch accuracy on `split`. `gains[a][b]` is a's accuracy less b's, paired by seed.
 
-    In `accuracy`, a run that diverged counts as guessing at random. A graph with such a run, or with one that did no
-    better than always naming the commonest class, has `failed`, and is on neither side of any gain.
+    A graph has `failed` if a run diverged, or did no better than always naming the commonest class. It is never
+    said to be better or worse than another. One that diverged counts as guessing in `accuracy`, and is in no gain.
     """
 
     folder: Path
@@ -59,22 +59,21 @@ class Comparison:
         if len(seeds) < 2:
             return None
         values: dict[str, list[float]] = {name: [] for name in names}
-        diverged, faults = [], defaultdict[str, list[str]](list)
+        diverged, unmeasured, faults = [], set(), defaultdict[str, list[str]](list)
         for name, seed in itertools.product(names, seeds):
             run = run_folder(folder, name, seed)
             finished = (run / RESULT).exists()
             values[name].append(read_record(run / (RESULT if finished else DIVERGED))["accuracy"])
-            diverged += [] if finished else [f"{name}, seed {seed}"]
+            if not finished:
+                diverged.append(f"{name}, seed {seed}")
+                unmeasured.add(name)
             if not finished or values[name][-1] <= job.get("guessing", 0):
                 faults[name].append(f"seed {seed} {'only guesses' if finished else 'diverged'}")
-        gains = {
-            a: {
-                b: Estimate.of([x - y for x, y in zip(values[a], values[b], strict=True)])
-                for b in names[i + 1 :]
-                if a not in faults and b not in faults
-            }
-            for i, a in enumerate(names[: min(job["given"], len(names) - 1)])
-        }
+        gains: dict[str, dict[str, Estimate]] = {a: {} for a in names[: min(job["given"], len(names) - 1)]}
+        for a, b in itertools.combinations(names, 2):
+            gain = Estimate.of([x - y for x, y in zip(values[a], values[b], strict=True)])
+            if a in gains and not {a, b} & unmeasured and (gain.within_noise or not {a, b} & faults.keys()):
+                gains[a][b] = gain
         accuracy = {name: Estimate.of(own) for name, own in values.items()}
         failed = {name: ", ".join(own) for name, own in faults.items()}
         return cls(folder, job["split"], seeds, accuracy, gains, diverged, failed)
