@@ -67,7 +67,8 @@ def _curves(history: list[Epoch]) -> Section:
         figure, axes = chart("epoch", "accuracy, %")
         for name in series[0]:
             axes.plot([e.epoch for e in history], [100 * values[name] for values in series], marker=_marker(history))
-        legend(axes, list(series[0]))
+        if len(series[0]) <= _MOST_LABELLED:
+            legend(axes, list(series[0]))
         section.showing(figure, caption)
     return section
 
