@@ -222,7 +222,7 @@ def test_commas_in_the_lists_of_a_graph_and_of_settings(tmp_path):
         (tmp_path / name).write_text(f'{{"nodes": {{"a": {text}}}, "edges": [{{"from": "label", "to": "a"}}]}}')
         return Graph.load(tmp_path / name).nodes["a"]
 
-    for text in ("{normalize: {mean: [0,5], std: 1}}", "{training: {optimizer_options: {betas: [0,9, 0,99]}}}"):
+    for text in ("{normalize: {mean: '0,5', std: 1}}", "{training: {optimizer_options: {betas: '0,9, 0,99'}}}"):
         with pytest.raises(InputError, match=r'node "a": .*(mean|betas): "0,\d.*" may hold a decimal comma'):
             node(text)
     assert node("{normalize: {mean: [0,0,0], std: [0.2,0.3,0.1]}}").normalize.std == (0.2, 0.3, 0.1)

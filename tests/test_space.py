@@ -140,7 +140,7 @@ def space_file(folder, line):
 
 
 @pytest.mark.parametrize(
-    "typed", ["2,5", "0,5", "'2,5'", "[2,5]", "[ 2,5 ]", "[1,5, 2,5]", "1,5, 2,5", "0,5,1,5", "[1,001,2]", "1,5e-1"]
+    "typed", ["2,5", "0,5", "'2,5'", "1,5, 2,5", "0,5,1,5", "1,001,2", "1,5e-1"]
 )
 @pytest.mark.parametrize(
     "line",
@@ -160,6 +160,7 @@ def test_a_decimal_comma_is_never_read_as_two_numbers(tmp_path, line, typed):
     [
         ("2, 5", (2, 5)),
         ("[2, 5]", (2, 5)),
+        ("[2,5]", (2, 5)),
         ("\n- 2\n- 5", (2, 5)),
         ("[2,\n  5]", (2, 5)),
         ("[1,2,4]", (1, 2, 4)),

@@ -12,7 +12,7 @@ from pydantic_core import ErrorDetails
 
 from ..errors import InputError, unknown
 from ..files import FORMAT, PathLike, check_format, write_file
-from .documents import TypedList, read_document, to_yaml, with_relative_paths
+from .documents import read_document, to_yaml, with_relative_paths
 
 K = TypeVar("K")
 V = TypeVar("V")
@@ -50,7 +50,7 @@ def _refuse_decimal_commas(key: object, value: object) -> None:
     """2,5 may be one number. 1,2,4 and 0.5,1 cannot, but 0,5,1,5 and 0,001,1 may be two."""
     for inner in value.items() if isinstance(value, Mapping) else ():
         _refuse_decimal_commas(*inner)
-    text = value.text if isinstance(value, TypedList) else value if isinstance(value, str) else ""
+    text = value if isinstance(value, str) else ""
     for run in re.findall(r"(?<!\d)\d+(?:,\d+)+", "" if "." in text else text):
         numbers = [float(part) for part in run.split(",")]
         in_order = numbers in (sorted(numbers), sorted(numbers, reverse=True))
@@ -58,7 +58,7 @@ def _refuse_decimal_commas(key: object, value: object) -> None:
             first, second = (part[:20] for part in run.split(",")[:2])
             raise ValueError(
                 f'{key}: "{text[:60]}" may hold a decimal comma; '
-                f"write {first}.{second} for one number, or [{first}, {second}], with the space, for two"
+                f"write {first}.{second} for one number, or [{first}, {second}] for two"
             )
 
 

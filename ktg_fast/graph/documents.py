@@ -4,39 +4,18 @@ import io
 import json
 import os
 import warnings
-from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
 from ruamel.yaml import YAML, YAMLError, events
-from ruamel.yaml.constructor import DuplicateKeyError, SafeConstructor
+from ruamel.yaml.constructor import DuplicateKeyError
 from ruamel.yaml.error import MarkedYAMLError
-from ruamel.yaml.nodes import ScalarNode, SequenceNode
 
 from ..errors import InputError, first_line
 
 MAX_BYTES = 1 << 20
 MAX_DEPTH = 32
 MAX_VALUES = 100_000  # with every alias written out
-
-
-class TypedList(list):
-    """A list from a YAML file. Its `text` tells [2,5] from [2, 5]."""
-
-    text = ""
-
-
-class _Constructor(SafeConstructor):
-    def typed_list(self, node: SequenceNode) -> Iterator[TypedList]:
-        yield (items := TypedList())
-        items.extend(self.construct_sequence(node))
-        if node.flow_style and all(isinstance(item, ScalarNode) and not item.style for item in node.value):
-            ends = {item.end_mark.index + 1 for item in node.value}
-            words = (("," if item.start_mark.index in ends else ", ") + item.value[:40] for item in node.value)
-            items.text = "".join(words).lstrip(", ")
-
-
-_Constructor.add_constructor("tag:yaml.org,2002:seq", _Constructor.typed_list)
 
 
 def read_document(path: Path) -> Any:
@@ -52,9 +31,7 @@ def read_document(path: Path) -> Any:
             return json.loads(content, object_pairs_hook=_without_repeats)
         with warnings.catch_warnings(action="ignore"):
             _check_size(content)
-            yaml = YAML(typ="safe", pure=True)
-            yaml.Constructor = _Constructor
-            return yaml.load(content)
+            return YAML(typ="safe", pure=True).load(content)
     except MarkedYAMLError as error:
         mark = error.problem_mark or error.context_mark
         problem = str(error.problem or error.context)[:200]
