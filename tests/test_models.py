@@ -13,8 +13,8 @@ from torch import nn
 
 from ktg_fast import Classifier, InputError, attention_map, build_model, preset, train
 from ktg_fast.models import Network, blueprint_for, probe
+from ktg_fast.models.feature_maps import Grid
 from ktg_fast.models.folding import Folding
-from ktg_fast.models.network import as_grid
 from ktg_fast.models.weights import read_tensors
 
 from .parts import ROOT, TINY, cli, colours, colours_file, graph_of, relative_error, same_weights, tiny
@@ -86,7 +86,7 @@ def test_a_tap_before_an_in_place_operator_sees_the_true_values():
 
 def test_tokens_become_a_grid_without_the_class_token():
     tokens = torch.arange(10.0)[None, :, None].expand(2, 10, 4)
-    assert as_grid(tokens)[0, 0].tolist() == [[1, 2, 3], [4, 5, 6], [7, 8, 9]]
+    assert Grid((3, 3), (0, 2, 1), start=1)(tokens)[0, 0].tolist() == [[1, 2, 3], [4, 5, 6], [7, 8, 9]]
 
 
 @pytest.mark.parametrize(("name", "folded"), [("resnet14", 13), ("wrn10_1", 3), ("abn_resnet8", 14)])

@@ -10,7 +10,6 @@ from ..data import Feed
 from ..errors import InputError
 from ..graph import Graph, Optimization
 from ..models import Network, Traits
-from ..models.network import as_grid
 from ..models.weights import State
 from ..training.fitting import node_seeds
 from ..training.setup import Setup
@@ -55,6 +54,7 @@ class StockNode:
         self.network = work.network(name).moved_to(work.device).train()
         self.trained, self.attends = name in work.graph.trained, name in work.graph.attending
         traits, self.power = work.traits[name], work.graph.attention.power
+        self.grid = traits.grid
         self.features: Tensor | None = None
         if self.attends and not traits.own_map:
             self.network.get_submodule(f"module.{traits.layer}").register_forward_hook(self._tap)
@@ -68,8 +68,8 @@ class StockNode:
         with torch.set_grad_enabled(self.trained):
             outputs = self.network(images)
             maps = outputs.attention if self.attends else None
-            if self.features is not None and (grid := as_grid(self.features)) is not None:
-                maps, self.features = grid.float().abs().pow(self.power).mean(1), None
+            if self.features is not None and self.grid is not None:
+                maps, self.features = self.grid(self.features).float().abs().pow(self.power).mean(1), None
         return outputs.logits, outputs.aux, maps
 
     @torch.no_grad()

@@ -15,7 +15,6 @@ from ..loss import attention_map
 from ..loss.maps import pooled
 from ..models import Network, NodeOutputs, Traits
 from ..models.folding import Folding
-from ..models.network import as_grid
 from .batched import batched
 from .compiling import repeated_blocks
 from .executor import Executor, Replay, Work
@@ -225,6 +224,5 @@ def node_map(outputs: NodeOutputs, traits: Traits, power: float) -> Tensor:
     if traits.own_map:
         assert outputs.attention is not None
         return outputs.attention.float()
-    grid = None if outputs.features is None else as_grid(outputs.features)
-    assert grid is not None
-    return attention_map(grid, power)
+    assert traits.grid is not None and outputs.features is not None
+    return attention_map(traits.grid(outputs.features), power)

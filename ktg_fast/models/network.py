@@ -1,6 +1,5 @@
 """A node's plain module, with its input normalisation before it and its feature tap inside it."""
 
-import math
 from typing import Any, NamedTuple
 
 import torch
@@ -9,26 +8,12 @@ from torch import Tensor, nn
 from .blueprint import Statistics
 from .outputs import as_outputs
 
-_MOST_PREFIX_TOKENS = 8  # class, distillation and register tokens
-
 
 class NodeOutputs(NamedTuple):
     logits: Tensor
     aux: Tensor | None
     attention: Tensor | None  # the model's own map
     features: Tensor | None  # the tapped layer's output
-
-
-def as_grid(features: Tensor) -> Tensor | None:
-    """A layer's output as [B, C, H, W], if it has a place in the picture. Tokens become a square grid."""
-    if features.ndim == 4:
-        channels_last = features.shape[1] == features.shape[2] != features.shape[3]
-        return features.permute(0, 3, 1, 2) if channels_last else features
-    if features.ndim == 3:
-        side = math.isqrt(features.shape[1])
-        if features.shape[1] - side**2 <= _MOST_PREFIX_TOKENS:
-            return features[:, -(side**2) :].unflatten(1, (side, side)).permute(0, 3, 1, 2)
-    return None
 
 
 class Network(nn.Module):

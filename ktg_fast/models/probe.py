@@ -2,9 +2,8 @@
 
 from collections import Counter
 from collections.abc import Iterator
-from contextlib import ExitStack, contextmanager
+from contextlib import contextmanager
 from dataclasses import dataclass
-from functools import partial
 from typing import Any
 
 import torch
@@ -13,10 +12,9 @@ from torch import Tensor, nn
 from ..errors import InputError, first_line, unknown
 from ..files import digest
 from ..seeding import seeded
-from .network import Network, NodeOutputs, as_grid
+from .feature_maps import FeatureMaps, Grid, watch_layers
+from .network import Network, NodeOutputs
 from .replayable import Operators, watching
-
-_POOLS = (nn.AdaptiveAvgPool2d, nn.AdaptiveMaxPool2d)
 
 
 @dataclass(frozen=True)
@@ -25,6 +23,7 @@ class Traits:
     aux: bool
     own_map: bool  # it returns its own attention map, and no layer was asked for
     layer: str | None  # where its features come from
+    grid: Grid | None  # how they lie in the picture
     map_size: tuple[int, int] | None
     channels_last: bool
     stochastic: bool
@@ -84,7 +83,11 @@ def _probe(network: Network, example: Tensor, layer: str | None, layout: torch.m
     network.train()
     with watching(network, example.device) as first:
         network(example.clone())
-    with watching(network, example.device) as second:
+    shapes: dict[str, torch.Size] = {}
+    with (
+        watching(network, example.device) as second,
+        watch_layers(network.module, lambda name, _, __, output: shapes.update({name: output.shape})),
+    ):
         outputs: NodeOutputs = network(example.clone())
     logits = outputs.logits
     if logits.ndim != 2 or len(logits) != len(example):
@@ -95,7 +98,7 @@ def _probe(network: Network, example: Tensor, layer: str | None, layout: torch.m
         if logits.requires_grad:
             torch.autograd.grad(logits.sum(), [p for p in network.parameters() if p.requires_grad], allow_unused=True)
     with watching(network.eval(), example.device) as evaluation:
-        layers = _Layers(network, example)
+        layers = _Layers(network, example, shapes)
 
     passes = first, second, backward, evaluation
     obstacles = [obstacle for watched in passes for obstacle in watched.obstacles]
@@ -110,15 +113,17 @@ def _probe(network: Network, example: Tensor, layer: str | None, layout: torch.m
 
     own_map = outputs.attention is not None and layer is None
     if layer is None:
-        layer = next((name for name, size in reversed(layers.grids) if size and size[0] * size[1] > 1), None)
-    elif layer not in dict(layers.grids):
+        layer = next(reversed(layers.maps), None)
+    elif layer not in layers.grids:
         raise InputError(f'layer: "{layer}" never gives a tensor in the forward pass; name one that does')
+    grid = layers.grids.get(layer or "")
     return Traits(
         classes=logits.shape[1],
         aux=outputs.aux is not None,
         own_map=own_map,
         layer=layer,
-        map_size=_size(outputs.attention) if own_map else dict(layers.grids).get(layer or ""),
+        grid=grid,
+        map_size=_size(outputs.attention) if own_map else grid.size if grid else None,
         channels_last=layout == torch.channels_last,
         stochastic=any(watched.stochastic for watched in passes),
         obstacle=obstacles[0] if obstacles else None,
@@ -135,29 +140,19 @@ def _size(maps: Tensor | None) -> tuple[int, int] | None:
 class _Layers:
     """Watches every submodule through one evaluation pass."""
 
-    def __init__(self, network: Network, example: Tensor) -> None:
+    def __init__(self, network: Network, example: Tensor, training_shapes: dict[str, torch.Size]) -> None:
         self.values = 0
-        self._grids: dict[str, tuple[int, int] | None] = {}
         self._calls: Counter[str] = Counter()
         self._convolutions: dict[object, str] = {}
         self._pairs: list[tuple[object, str]] = []
-        with ExitStack() as hooks:
-            for name, module in list(network.module.named_modules())[1:]:
-                hooks.enter_context(module.register_forward_hook(partial(self._see, name)))
-            self._outputs = network(example.clone())
+        example = example.clone()
+        found = FeatureMaps(network.module, example, training_shapes)
+        with found.watching(), watch_layers(network.module, self._see):
+            self._outputs = network(example)
+        self.grids, self.maps = found.grids, found.leading_to(self._outputs.logits)
 
-    @property
-    def grids(self) -> list[tuple[str, tuple[int, int] | None]]:
-        """Each layer that gave a tensor, in the order of its last call, and the size of its grid."""
-        return list(self._grids.items())
-
-    def _see(self, name: str, module: nn.Module, inputs: Any, output: Any) -> None:
-        output = output[0] if isinstance(output, tuple) else output
-        if not isinstance(output, Tensor):
-            return
+    def _see(self, name: str, module: nn.Module, inputs: Any, output: Tensor) -> None:
         self._calls[name] += 1
-        self._grids.pop(name, None)
-        self._grids[name] = None if isinstance(module, _POOLS) else _size(as_grid(output))
         self.values += 0 if any(module.children()) else output.numel()
         if type(module) is nn.Conv2d and output.grad_fn:
             self._convolutions[output.grad_fn] = name
