@@ -90,6 +90,7 @@ SMALL_STAGES = {"depths": (1, 1, 1, 1), "dims": (16, 16, 32, 32)}
         ("vit_small_patch14_reg4_dinov2", (28, 70), {"img_size": (28, 70), **SMALL_VIT}),
         ("edgenext_xx_small", (128, 64), SMALL_STAGES),
         ("mambaout_femto", (64, 128), SMALL_STAGES),
+        ("tnt_s_patch16_224", (64, 32), {"img_size": (64, 32), "depth": 1}),
         ("mobilevit_xxs", (64, 64), {}),
     ],
 )
@@ -124,6 +125,20 @@ def test_patches_cut_without_a_convolution_follow_the_pictures_aspect():
     assert (traits.layer, traits.map_size) == ("2", (8, 2))
 
 
+def test_a_cropped_or_padded_map_is_a_map():
+    crop = Function(lambda _, x: x[:, :, 3:, :-1])
+    module = nn.Sequential(nn.Conv2d(3, 4, 3), nn.ZeroPad2d((0, 5, 0, 0)), crop, nn.Flatten())
+    assert [tapped(module, (12, 8), layer)[0].map_size for layer in ("1", None)] == [(10, 11), (7, 10)]
+
+
+@pytest.mark.parametrize(
+    ("name", "options", "layer"), [("edgenext_xx_small", SMALL_STAGES, "stages.2"), ("mobilevit_xxs", {}, "stages.3")]
+)
+def test_a_last_stage_of_one_position_leaves_the_stage_before_it(name, options, layer):
+    traits, _ = tapped(timm.create_model(name, num_classes=3, **options), (32, 32))
+    assert (traits.layer, traits.map_size) == (layer, (2, 2))
+
+
 def test_a_side_branch_and_a_gate_are_not_tapped():
     def forward(self, x):
         x = self.body(x)
@@ -145,6 +160,8 @@ def test_a_model_with_no_map_trains_and_only_an_attention_edge_asks_for_a_layer(
         split = Function(lambda _, x: x.flatten(1)[:, :36].unflatten(1, (9, 4)))
         return nn.Sequential(split, nn.Flatten(), nn.Linear(36, num_classes))
 
+    traits, features = tapped(rows(3), (8, 8))
+    assert traits.map_size is None and features.shape == (2, 9, 4)  # for custom losses
     data, options = colours(train=8, test=4), {"models": {"a": rows, "b": tiny}, "epochs": 1, "batch_size": 4}
     assert train(graph_of("a b", "label a", "label b", "b a"), data, tmp_path / "plain", **options).epochs == 1
     with pytest.raises(InputError, match="name a `layer`"):

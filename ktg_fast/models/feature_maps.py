@@ -16,6 +16,8 @@ _POOLS = (nn.AdaptiveAvgPool2d, nn.AdaptiveMaxPool2d)
 # Parts of operators' names.
 _CHANNELS_FIRST = ("convolution", "conv2d", "pool2d", "upsample", "pixel_", "grid_sampler")
 _CHANNELS_LAST = ("aten.mm.", "aten.addmm.", "layer_norm", "rms_norm")
+_CROPS = ("pad", "aten.slice.")
+_SHAPE_ONLY = ("aten.new_", "_like.")
 _MIXING = ("bmm", "attention")
 _PICTURE = 1  # the bit of a tensor's sources that stands for the input
 
@@ -36,6 +38,10 @@ class Grid:
         return features.narrow(2, self.start, self.size[0] * self.size[1]).unflatten(2, self.size)
 
 
+def _among(name: str, parts: tuple[str, ...]) -> bool:
+    return any(part in name for part in parts)
+
+
 def _tensors(*values: Any) -> list[Tensor]:
     flat = (x for value in values for x in (value if isinstance(value, list | tuple) else [value]))
     return [x for x in flat if isinstance(x, Tensor) and x.layout == torch.strided]
@@ -49,7 +55,7 @@ class _Flow(TorchDispatchMode):
         self._batch = len(example)
         self._sources = WeakIdKeyDictionary()  # by storage, which views and in-place operators share
         self._channels = WeakIdKeyDictionary({example: 1} if example.ndim == 4 else {})
-        self._made: dict[Size, None] = {}  # the sizes that convolutions and pools gave, the latest last
+        self._made: dict[Size, None] = {}  # the sizes that convolutions, pools and crops gave, the latest last
         self._joined: dict[int, tuple[Size, int]] = {}  # by a sequence's length, the size and start of its patches
         self._strided: set[Size] = set()  # the picture's size at each stride, rounded down and up
         if example.ndim > 2:
@@ -67,12 +73,12 @@ class _Flow(TorchDispatchMode):
     def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         result = func(*args, **(kwargs or {}))
         inputs, name, sources = _tensors(*args), str(func), 0
-        for tensor in inputs:
+        for tensor in () if _among(name, _SHAPE_ONLY) else inputs:
             sources |= self.sources(tensor)
         for output in _tensors(result) if sources else ():
             self.mark(output, sources)
-            self._channels[output] = self._channel_axis(name, inputs, output)
-            if output.ndim == 4 and any(part in name for part in _CHANNELS_FIRST):
+            axis = self._channels[output] = self._channel_axis(name, inputs, output)
+            if (output.ndim, axis) == (4, 1) and len(output) == self._batch and _among(name, _CHANNELS_FIRST + _CROPS):
                 size = output.shape[2], output.shape[3]
                 self._made.pop(size, None)
                 self._made[size] = None
@@ -81,11 +87,11 @@ class _Flow(TorchDispatchMode):
         return result
 
     def _channel_axis(self, name: str, inputs: list[Tensor], output: Tensor) -> int | None:
-        if any(part in name for part in _CHANNELS_FIRST):
+        if _among(name, _CHANNELS_FIRST):
             return 1
-        if any(part in name for part in _CHANNELS_LAST):
+        if _among(name, _CHANNELS_LAST):
             return output.ndim - 1
-        if any(part in name for part in _MIXING):
+        if _among(name, _MIXING):
             return None
         first = inputs[0]
         if output is not first and output.untyped_storage() is first.untyped_storage():  # a view keeps the stride
@@ -102,7 +108,7 @@ class _Flow(TorchDispatchMode):
         lengths = [piece.shape[axis] if piece.ndim == 3 else 0 for piece in pieces]
         index = max(range(len(pieces)), key=lambda i: (self.sources(pieces[i]) & _PICTURE, lengths[i]))
         grid = self.grid(pieces[index])
-        if grid and grid.axes[2] == axis and lengths.count(lengths[index]) < max(2, len(pieces)):
+        if grid and grid.axes[2] == axis:
             self._joined[result.shape[axis]] = grid.size, sum(lengths[:index]) + grid.start
 
     def _fits(self, size: Size) -> bool:
@@ -153,7 +159,7 @@ class FeatureMaps:
         self.grids: dict[str, Grid | None] = {}  # each layer that gave a tensor, in the order of its last call
         self._module, self._flow, self._training_shapes = module, _Flow(example), training_shapes
         self._bits: dict[str, int] = {}
-        self._channels: dict[str, int] = {}
+        self._shapes: dict[str, torch.Size] = {}
         self._backbone: set[str] | None = None  # the layers that had run when timm's forward_features returned
 
     @contextmanager
@@ -174,36 +180,40 @@ class FeatureMaps:
         grid = None if isinstance(layer, _POOLS) else self._flow.grid(output)
         if output.ndim == 3 and self._training_shapes.get(name, output.shape) != output.shape:
             grid = None  # tokens that are dropped in training leave no grid
-        self.grids[name] = grid
+        self.grids[name], self._shapes[name] = grid, output.shape
         if grid:
-            self._channels[name] = output.shape[grid.axes[1]]
             self._flow.mark(output, self._bits.setdefault(name, 2 << len(self._bits)))
 
     def leading_to(self, logits: Tensor) -> dict[str, Grid]:
         """The feature maps of more than one position that `logits` are made from, in order. A stage ends each size."""
         sources = self._flow.sources(logits)
-        # timm lists its stages. One that ends on a single position has larger maps inside, which are only steps.
-        stages = getattr(self._module, "feature_info", ()) if self._backbone is not None else ()
-        inside = tuple(f"{stage['module']}." for stage in getattr(stages, "info", stages) if "module" in stage)
-        maps = {
+        path = {
             name: grid
             for name, grid in self.grids.items()
-            if grid and grid.size != (1, 1) and sources & self._bits[name]
-            if not name.startswith(inside) or self._ends_stage(name, inside)
-            if not self._in_head(name)
+            if grid and sources & self._bits[name] and not self._in_head(name)
         }
+        maps = {name: grid for name, grid in path.items() if grid.size != (1, 1)}
+        if self._backbone is not None and path and next(reversed(path)) not in maps:
+            # The last stage ends on one position, and its larger maps are only steps. timm lists the stages' ends.
+            stages = getattr(self._module, "feature_info", ())
+            ends = {stage.get("module") for stage in getattr(stages, "info", stages)}
+            maps = {name: grid for name, grid in maps.items() if name in ends} or maps
         # A lone channel is a gate on another map.
-        return {name: grid for name, grid in maps.items() if self._channels[name] > 1} or maps
+        return {name: grid for name, grid in maps.items() if self._shapes[name][grid.axes[1]] > 1} or maps
 
-    def _ends_stage(self, name: str, inside: tuple[str, ...]) -> bool:
-        """Whether the layer is itself a stage, or lies in one whose own output cannot be tapped."""
-        return f"{name}." in inside or not any(name.startswith(stage) and stage[:-1] in self.grids for stage in inside)
+    def choose(self, logits: Tensor) -> tuple[str | None, Grid | None]:
+        """The last feature map. Failing that, the last layer with several positions, which custom losses can read."""
+        if maps := self.leading_to(logits):
+            return maps.popitem()
+        wide = (name for name in reversed(self.grids) if sum(length > 1 for length in self._shapes[name][1:]) > 1)
+        return next(wide, None), None
 
     def _in_head(self, name: str) -> bool:
         if self._backbone is not None and name not in self._backbone:
             return True
         # Attention pooling projects every position to keys and values, and gives no map itself.
         parent = name.rpartition(".")[0]
-        pools = parent in self.grids and (self.grids[parent] is None or self.grids[parent].size == (1, 1))  # type: ignore[union-attr]
+        grid = self.grids.get(parent)
+        pools = parent in self.grids and (grid is None or grid.size == (1, 1))
         layer, holder = self._module.get_submodule(name), self._module.get_submodule(parent)
         return pools and isinstance(layer, nn.Linear) and not isinstance(holder, nn.Sequential)

@@ -113,10 +113,11 @@ def _probe(network: Network, example: Tensor, layer: str | None, layout: torch.m
 
     own_map = outputs.attention is not None and layer is None
     if layer is None:
-        layer = next(reversed(layers.maps), None)
-    elif layer not in layers.grids:
+        layer, grid = layers.chosen
+    elif layer in layers.grids:
+        grid = layers.grids[layer]
+    else:
         raise InputError(f'layer: "{layer}" never gives a tensor in the forward pass; name one that does')
-    grid = layers.grids.get(layer or "")
     return Traits(
         classes=logits.shape[1],
         aux=outputs.aux is not None,
@@ -149,7 +150,7 @@ class _Layers:
         found = FeatureMaps(network.module, example, training_shapes)
         with found.watching(), watch_layers(network.module, self._see):
             self._outputs = network(example)
-        self.grids, self.maps = found.grids, found.leading_to(self._outputs.logits)
+        self.grids, self.chosen = found.grids, found.choose(self._outputs.logits)
 
     def _see(self, name: str, module: nn.Module, inputs: Any, output: Tensor) -> None:
         self._calls[name] += 1
