@@ -149,9 +149,10 @@ def test_a_side_branch_and_a_gate_are_not_tapped():
     assert tapped(module, (8, 8))[0].layer == "body"
 
 
-def test_tokens_that_are_dropped_in_training_are_no_grid():
+@pytest.mark.parametrize("layer", ["norm", None])
+def test_tokens_that_are_dropped_in_training_are_no_grid(layer):
     module = timm.create_model("test_vit", num_classes=3, img_size=64, patch_drop_rate=0.4, **SMALL_VIT)
-    assert tapped(module, (64, 64), "norm")[0].map_size is None
+    assert tapped(module, (64, 64), layer)[0].map_size is None
 
 
 def test_a_model_with_no_map_trains_and_only_an_attention_edge_asks_for_a_layer(tmp_path):

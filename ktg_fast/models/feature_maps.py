@@ -3,7 +3,7 @@
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass
-from functools import partial
+from functools import cache, partial
 from typing import Any
 
 import torch
@@ -38,6 +38,7 @@ class Grid:
         return features.narrow(2, self.start, self.size[0] * self.size[1]).unflatten(2, self.size)
 
 
+@cache
 def _among(name: str, parts: tuple[str, ...]) -> bool:
     return any(part in name for part in parts)
 
@@ -178,11 +179,14 @@ class FeatureMaps:
     def _see(self, name: str, layer: nn.Module, inputs: Any, output: Tensor) -> None:
         self.grids.pop(name, None)
         grid = None if isinstance(layer, _POOLS) else self._flow.grid(output)
-        if output.ndim == 3 and self._training_shapes.get(name, output.shape) != output.shape:
-            grid = None  # tokens that are dropped in training leave no grid
         self.grids[name], self._shapes[name] = grid, output.shape
         if grid:
             self._flow.mark(output, self._bits.setdefault(name, 2 << len(self._bits)))
+
+    def grid(self, name: str) -> Grid | None:
+        """The layer's grid, unless training drops some of its tokens."""
+        shape = self._shapes[name]
+        return None if len(shape) == 3 and self._training_shapes.get(name, shape) != shape else self.grids[name]
 
     def leading_to(self, logits: Tensor) -> dict[str, Grid]:
         """The feature maps of more than one position that `logits` are made from, in order. A stage ends each size."""
@@ -193,18 +197,20 @@ class FeatureMaps:
             if grid and sources & self._bits[name] and not self._in_head(name)
         }
         maps = {name: grid for name, grid in path.items() if grid.size != (1, 1)}
-        if self._backbone is not None and path and next(reversed(path)) not in maps:
+        if self._backbone is not None and maps and next(reversed(path)) not in maps:
             # The last stage ends on one position, and its larger maps are only steps. timm lists the stages' ends.
             stages = getattr(self._module, "feature_info", ())
             ends = {stage.get("module") for stage in getattr(stages, "info", stages)}
-            maps = {name: grid for name, grid in maps.items() if name in ends} or maps
+            rows = next(reversed(maps.values())).size[0]
+            maps = {name: grid for name, grid in maps.items() if name in ends and grid.size[0] <= rows} or maps
         # A lone channel is a gate on another map.
         return {name: grid for name, grid in maps.items() if self._shapes[name][grid.axes[1]] > 1} or maps
 
     def choose(self, logits: Tensor) -> tuple[str | None, Grid | None]:
         """The last feature map. Failing that, the last layer with several positions, which custom losses can read."""
         if maps := self.leading_to(logits):
-            return maps.popitem()
+            name = next(reversed(maps))
+            return name, self.grid(name)
         wide = (name for name in reversed(self.grids) if sum(length > 1 for length in self._shapes[name][1:]) > 1)
         return next(wide, None), None
 

@@ -113,9 +113,9 @@ def _probe(network: Network, example: Tensor, layer: str | None, layout: torch.m
 
     own_map = outputs.attention is not None and layer is None
     if layer is None:
-        layer, grid = layers.chosen
-    elif layer in layers.grids:
-        grid = layers.grids[layer]
+        layer, grid = layers.maps.choose(layers.outputs.logits)
+    elif layer in layers.maps.grids:
+        grid = layers.maps.grid(layer)
     else:
         raise InputError(f'layer: "{layer}" never gives a tensor in the forward pass; name one that does')
     return Traits(
@@ -147,10 +147,9 @@ class _Layers:
         self._convolutions: dict[object, str] = {}
         self._pairs: list[tuple[object, str]] = []
         example = example.clone()
-        found = FeatureMaps(network.module, example, training_shapes)
-        with found.watching(), watch_layers(network.module, self._see):
-            self._outputs = network(example)
-        self.grids, self.chosen = found.grids, found.choose(self._outputs.logits)
+        self.maps = FeatureMaps(network.module, example, training_shapes)
+        with self.maps.watching(), watch_layers(network.module, self._see):
+            self.outputs = network(example)
 
     def _see(self, name: str, module: nn.Module, inputs: Any, output: Tensor) -> None:
         self._calls[name] += 1
@@ -162,7 +161,7 @@ class _Layers:
 
     def foldable(self) -> Iterator[tuple[str, str]]:
         readers: Counter[object] = Counter()
-        pending = [output.grad_fn for output in self._outputs if output is not None and output.grad_fn]
+        pending = [output.grad_fn for output in self.outputs if output is not None and output.grad_fn]
         while pending:
             for node, _ in pending.pop().next_functions:
                 readers[node] += 1
