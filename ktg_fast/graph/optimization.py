@@ -7,6 +7,19 @@ from pydantic import AfterValidator, Field
 
 from .document_model import AnyCase, DocumentModel, Frozen, FrozenDict, Listed
 
+_ADAM_RATE = 1e-3  # also suits AdamW, NAdam and RMSprop
+_RATES = {
+    "sgd": 0.1,
+    "asgd": 0.3,
+    "adadelta": 1.0,
+    "adafactor": 0.03,
+    "adagrad": 0.03,
+    "adamax": 0.01,
+    "muon": 0.02,
+    "radam": 0.01,
+    "rprop": 0.01,
+}
+
 
 class Optimization(DocumentModel):
     optimizer: Annotated[str, AnyCase, AfterValidator(lambda name: name.removeprefix("torch.optim."))] = "sgd"
@@ -24,7 +37,7 @@ class Optimization(DocumentModel):
 
     @property
     def base_rate(self) -> float:
-        return self.lr or (0.1 if self.optimizer == "sgd" else 1e-3)
+        return self.lr or _RATES.get(self.optimizer, _ADAM_RATE)
 
     def rate(self, step: int, steps_per_epoch: int, epochs: int) -> float:
         """The learning rate of a step, counted from 0."""
