@@ -53,7 +53,7 @@ def test_auto_gives_valid_settings_that_fit_the_run(images, epochs, asked):
 
 def test_auto_teaches_mutual_networks_in_one_epoch(tmp_path):
     settings = auto_recipe(1437, 1)
-    assert train(preset("mutual", ["resnet8"]), "digits", tmp_path, settings).accuracy > 0.8
+    assert train(preset("mutual", ["resnet20"]), "digits", tmp_path, settings).accuracy > 0.8
 
 
 def perceptron(num_classes):
@@ -67,6 +67,10 @@ def test_an_optimizer_learns_at_its_default_rate(optimizer, tmp_path):
     options = {"optimizer": optimizer, "recipe": "accv", "epochs": 3, "schedule": "constant", "augment": "none"}
     result = train(preset("independent", ["net"]), "digits", tmp_path, options, models={"net": perceptron})
     assert result.accuracy > 0.88
+
+
+def test_a_warmup_does_not_shrink_rprops_first_step():
+    assert Settings(optimizer="rprop", warmup=5).rate(0, 100, 10) == 0.01
 
 
 @pytest.mark.parametrize(

@@ -54,7 +54,8 @@ class Optimization(DocumentModel):
                 factor = (1 + (1 / self.gamma - 1) * done) ** -self.power
             case "constant":
                 factor = 1.0
-        warmed = min(1.0, (step + 1) / (self.warmup * steps_per_epoch)) if self.warmup else 1.0
+        warms = self.warmup and self.optimizer != "rprop"  # Rprop reads the rate once, as its first step size
+        warmed = min(1.0, (step + 1) / (self.warmup * steps_per_epoch)) if warms else 1.0
         return self.base_rate * factor * warmed
 
     def overridden_by(self, own: "Optimization") -> "Optimization":
