@@ -19,7 +19,7 @@ _OPTIONAL_STRIDES = ["aux_n", "aux_b", "aux_c", "maps_n", "maps_b", "maps_y", "m
 
 @triton.jit(do_not_specialize=_OF_THE_GRAPH + _OPTIONAL_STRIDES)
 def graph_loss_kernel(
-    logits, aux, maps, labels, table, windows, progress, readings, grad_logits, grad_aux, grad_maps, grad_shared,
+    logits, aux, maps, labels, table, windows, progress, metrics, grad_logits, grad_aux, grad_maps, grad_shared,
     N, B, C, H, W, window_count, aux_nodes: tl.int64, probabilities, l2,
     logits_n, logits_b, logits_c, aux_n, aux_b, aux_c, maps_n, maps_b, maps_y, maps_x, labels_b,
     ROWS: tl.constexpr, BLOCK: tl.constexpr,
@@ -27,13 +27,13 @@ def graph_loss_kernel(
     sample, destination = tl.program_id(0).to(tl.int64), tl.program_id(1).to(tl.int64)
     row = destination * B + sample
     batch = B + tl.zeros_like(sample)  # 64-bit, even where Triton makes a batch of 1 a constant
-    readings += destination * (N + t.EXTRA_READINGS) * batch + sample
+    metrics += destination * (N + t.EXTRA_METRICS) * batch + sample
 
     gate, loss = class_terms(
         logits + sample * logits_b, logits_n, logits_c,
         aux + destination * aux_n + sample * aux_b, aux_c, ((aux_nodes >> destination) & 1) != 0,
         tl.load(labels + sample * labels_b).to(tl.int64), table, tl.load(progress), destination,
-        readings, grad_logits + row * C, grad_aux + row * C, grad_shared + row * C,
+        metrics, grad_logits + row * C, grad_aux + row * C, grad_shared + row * C,
         N, batch, C, probabilities, ROWS, BLOCK,
     )  # fmt: skip
     if window_count > 0:
@@ -42,7 +42,7 @@ def graph_loss_kernel(
             grad_maps + row * H * W, N, H, W, l2, ROWS, BLOCK,
         )  # fmt: skip
     source = tl.arange(0, ROWS)
-    tl.store(readings + source * batch, gate * loss, mask=source < N)
+    tl.store(metrics + source * batch, gate * loss, mask=source < N)
 
 
 def tile(nodes: int) -> dict[str, int]:
@@ -58,7 +58,7 @@ def _outputs(
     nodes, batch, _ = logits.shape
     options: dict[str, Any] = {"dtype": torch.float32, "device": logits.device}
     return (
-        torch.empty(nodes, nodes + t.EXTRA_READINGS.value, batch, **options),
+        torch.empty(nodes, nodes + t.EXTRA_METRICS.value, batch, **options),
         torch.empty(logits.shape, **options),
         torch.zeros(0 if aux is None else aux.shape, **options),
         torch.zeros(0 if maps is None else maps.shape, **options),
@@ -79,7 +79,7 @@ def bound_graph_loss(
     l2: bool,
     shared: bool,
 ) -> tuple[Launch, tuple[Tensor, Tensor, Tensor, Tensor, Tensor]]:
-    """A launch, and what it writes: the readings, and the float32 gradients of their sum.
+    """A launch, and what it writes: the metrics, and the float32 gradients of their sum.
 
     The gradients are of the logits, auxiliary logits and maps, and then, apart, those of the ensemble's label
     edge (`shared`). The launch adds to the maps'. Bit n of `aux_nodes` says that node n has auxiliary logits.

@@ -1,4 +1,4 @@
-"""The layout of the edge table that the loss kernel reads, and of the readings that it writes.
+"""The layout of the edge table that the loss kernel reads, and of the metrics that it writes.
 
 The table is float32 [N + 1, N + 1, FIELDS], by destination and then source:
 
@@ -25,13 +25,13 @@ FIELDS = tl.constexpr(10)
 CLOSER = tl.constexpr(1)
 APART = tl.constexpr(2)
 
-# Readings are [N, N + EXTRA_READINGS, B]: a column for each source, as in the table, and then these.
+# Metrics are [N, N + EXTRA_METRICS, B]: a column for each source, as in the table, and then these.
 LABEL_LOSS = tl.constexpr(0)
 SHARED_LOSS = tl.constexpr(1)
 ENSEMBLE_LOSS = tl.constexpr(2)
 OWN_HIT = tl.constexpr(3)
 ENSEMBLE_HIT = tl.constexpr(4)
-EXTRA_READINGS = tl.constexpr(5)
+EXTRA_METRICS = tl.constexpr(5)
 
 IGNORED_LABEL = tl.constexpr(-100)
 

@@ -3,7 +3,8 @@
 import difflib
 import importlib
 import pkgutil
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Iterator
+from contextlib import contextmanager
 from types import ModuleType
 from typing import Any
 
@@ -37,6 +38,17 @@ def unknown(kind: str, name: object, known: Iterable[str]) -> str:
         return f'no {kind} "{text}"; did you mean "{nearest[0]}"?'
     listed = ", ".join(choices[:16]) + (", …" if len(choices) > 16 else "")
     return f'no {kind} "{text}"' + (f"; choose from {listed}" if choices else "")
+
+
+@contextmanager
+def naming(place: object) -> Iterator[None]:
+    """Begin input errors with `place`, if there is one."""
+    try:
+        yield
+    except InputError as error:
+        if not place:
+            raise
+        raise InputError(f"{place}: {error}") from error
 
 
 def first_line(error: BaseException) -> str:

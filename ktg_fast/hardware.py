@@ -3,7 +3,7 @@
 import importlib.util
 import os
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import AbstractContextManager, contextmanager
 from typing import Any
 
 import torch
@@ -87,6 +87,20 @@ def free_memory(device: torch.device) -> int:
     return os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE") // 2
 
 
+def evaluation_pixels(device: torch.device) -> int:
+    """In a batch. A CPU does best while a layer fits its cache."""
+    return 1 << 20 if device.type == "cuda" else 1 << 17
+
+
+def made_current(device: torch.device) -> AbstractContextManager[None]:
+    return torch.cuda.device(device.index if device.type == "cuda" else -1)
+
+
+def pinned(tensor: Tensor, device: torch.device) -> Tensor:
+    """A host tensor from which `device` can copy without making the host wait."""
+    with made_current(device):
+        return tensor.pin_memory() if device.type == "cuda" else tensor
+
+
 def upload(tensor: Tensor, device: torch.device) -> Tensor:
-    """Move a small host tensor to the device without making the host wait."""
-    return tensor.pin_memory().to(device, non_blocking=True) if device.type == "cuda" else tensor
+    return pinned(tensor, device).to(device, non_blocking=True)

@@ -96,16 +96,16 @@ def _brief(value: Any) -> str:
     return "absent" if value is None else json.dumps(value, ensure_ascii=False)[:80]
 
 
-def record_job(folder: Path, kind: str, identity: dict[str, Any], about: dict[str, Any]) -> None:
-    write_record(folder / JOB, {"kind": kind, "version": __version__, "identity": identity, **about})
+def record_job(folder: Path, kind: str, identity: dict[str, Any], metadata: dict[str, Any]) -> None:
+    write_record(folder / JOB, {"kind": kind, "version": __version__, "identity": identity, **metadata})
 
 
-def enter(folder: Path, kind: str, identity: dict[str, Any], about: dict[str, Any]) -> None:
+def enter(folder: Path, kind: str, identity: dict[str, Any], metadata: dict[str, Any]) -> None:
     """Record the job in a new folder, or check that it is the one recorded. Call it under the folder's lock."""
     if not (folder / JOB).exists():
         if taken := [name for name in _OURS if (folder / name).exists()]:
             raise InputError(f"{folder}: holds {taken[0]}, which this job would write over; choose another --out")
-        record_job(folder, kind, identity, about)
+        record_job(folder, kind, identity, metadata)
         return
     job = read_record(folder / JOB)
     if job["kind"] != kind:

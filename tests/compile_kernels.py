@@ -17,7 +17,7 @@ CUOBJDUMP = Path(triton.__file__).parent / "backends/nvidia/bin/cuobjdump"
 
 
 def variants():
-    floats = "table progress readings grad_logits grad_aux grad_maps grad_shared"
+    floats = "table progress metrics grad_logits grad_aux grad_maps grad_shared"
     contiguous = {"logits_c": 1, "labels_b": 1}  # Triton makes a constant of an argument that is 1
     for dtype, nodes, constants in [
         ("fp32", 8, contiguous),

@@ -97,6 +97,12 @@ class Replaying(TorchDispatchMode):
     def stream(self, for_lane=False):
         return Stream(self)
 
+    def most_lanes(self, nodes):
+        return 2
+
+    def release_memory(self):
+        pass
+
     def compile(self, blocks):
         self.compiled += blocks
 

@@ -12,7 +12,7 @@ from ktg_fast.agreement import Disagreement
 from ktg_fast.bench import contests, search_contest
 from ktg_fast.bench.stock import StockNode, Workload
 from ktg_fast.bench.timing import in_own_process, summary
-from ktg_fast.searching.plan import Plan
+from ktg_fast.searching.request import SearchRequest
 from ktg_fast.training.setup import Setup
 
 from .generated import graphs
@@ -88,7 +88,7 @@ def test_the_tuned_baseline_folds_its_teachers_and_a_reused_network_starts_afres
 @pytest.mark.parametrize("kind", ["eager", "tuned"])
 def test_in_a_search_a_baseline_evaluates_what_the_engine_does(kind, monkeypatch):
     graph, evaluated = preset("mutual", models=[TINY]), []
-    plan = Plan(
+    plan = SearchRequest(
         contests.random_images(20, 2, side=8, classes=4),
         Settings(epochs=4, batch_size=8),
         Strategy(),

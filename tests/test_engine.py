@@ -14,7 +14,7 @@ from ktg_fast.bench.eager import Eager
 from ktg_fast.bench.stock import Workload
 from ktg_fast.engine.cpu import CpuExecutor
 from ktg_fast.engine.cuda import CudaExecutor
-from ktg_fast.engine.updater import Updater
+from ktg_fast.engine.optimizer import NodeOptimizer
 from ktg_fast.hardware import exact_fp32
 from ktg_fast.loss.reference import reference_losses
 from ktg_fast.training.fitting import Run, fit
@@ -76,7 +76,7 @@ def plain_loop(setup, graph=GRAPH):
     for step, fill in enumerate(fill for epoch in range(epochs) for fill in feed.training(0, epoch + 1)):
         fill(images, labels)
         for name, optimizer in zip(graph.trained, loop.optimizers, strict=True):
-            optimizer.param_groups[0]["lr"] = work.options[name].rate(step, feed.steps, epochs)
+            optimizer.param_groups[0]["lr"] = work.options[name].lr_at(step, feed.steps, epochs)
         with exact_fp32(torch.float32):
             losses.append(loop.step(images, labels, (step + 1) / (feed.steps * epochs)))
     weights = {name: node.network.module.state_dict() for name, node in zip(graph.names, loop.nodes, strict=True)}
@@ -157,7 +157,7 @@ def test_removing_any_one_wait_is_a_race(tmp_path, monkeypatch):
 
 
 def test_a_rate_that_is_baked_in_is_noticed(tmp_path, monkeypatch):
-    monkeypatch.setattr(Updater, "set_rate", lambda self, rate: self.optimizer.param_groups[0].update(lr=rate))
+    monkeypatch.setattr(NodeOptimizer, "set_lr", lambda self, rate: self.inner.param_groups[0].update(lr=rate))
     assert distance_from_plain(prepared(CpuExecutor()), tmp_path) < 1e-3  # harmless without a capture
     assert distance_from_plain(prepared(Replaying()), tmp_path) > 0.1
 

@@ -218,8 +218,8 @@ def test_a_label_out_of_range_is_never_used_as_an_index(backend, label):
     if device == "cpu":
         with pytest.raises(InputError, match=f"{label} is out of range"):
             loss(logits, labels)
-    graded = loss.on(logits.device).grade(LossInputs(logits, None, None, labels, torch.ones((), device=device)))
-    assert graded.per_node.isnan().all()
+    computed = loss.on(logits.device).compute(LossInputs(logits, None, None, labels, torch.ones((), device=device)))
+    assert computed.per_node.isnan().all()
 
 
 @pytest.mark.parametrize(

@@ -46,7 +46,7 @@ def test_every_family_gives_logits_and_a_map(name, side, layer, map_side, aux):
     before = {key: value.clone() for key, value in network.state_dict().items()}
     traits = probe(network, torch.rand(2, 3, side, side))
     assert (traits.classes, traits.map_size, traits.aux, traits.obstacle) == (7, (map_side, map_side), aux, None)
-    assert traits.own_map if layer is None else traits.layer == layer
+    assert traits.returns_map if layer is None else traits.layer == layer
     assert same_weights(network.state_dict(), before)
 
 

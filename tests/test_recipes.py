@@ -6,7 +6,7 @@ from hypothesis import strategies as st
 from torch import nn
 
 from ktg_fast import Settings, preset, train
-from ktg_fast.engine.updater import OPTIMIZERS
+from ktg_fast.engine.optimizer import OPTIMIZERS
 from ktg_fast.training.recipes import AUTO_EPOCHS, RECIPES, auto_recipe, scaled
 
 from .parts import colours
@@ -70,7 +70,7 @@ def test_an_optimizer_learns_at_its_default_rate(optimizer, tmp_path):
 
 
 def test_a_warmup_does_not_shrink_rprops_first_step():
-    assert Settings(optimizer="rprop", warmup=5).rate(0, 100, 10) == 0.01
+    assert Settings(optimizer="rprop", warmup=5).lr_at(0, 100, 10) == 0.01
 
 
 @pytest.mark.parametrize(
@@ -87,7 +87,7 @@ def test_a_warmup_does_not_shrink_rprops_first_step():
 def test_a_short_run_starts_at_the_full_rate(recipe, rates):
     epochs = len(rates)
     settings = Settings(recipe=recipe, epochs=epochs).resolved(colours(), (8, 8))
-    assert [settings.rate(step, 1, epochs) for step in range(epochs)] == pytest.approx(rates)
+    assert [settings.lr_at(step, 1, epochs) for step in range(epochs)] == pytest.approx(rates)
 
 
 @pytest.mark.parametrize("recipe", ["accv", "eccv"])

@@ -86,7 +86,7 @@ def test_milestones_scale_and_round_up(options, milestones):
 )
 def test_the_rate_at_the_start_of_each_epoch(options, rates):
     chosen = Optimization.from_dict({"lr": 1, **options})
-    assert [chosen.rate(step, 10, 4) for step in (0, 10, 20, 30)] == pytest.approx(rates)
+    assert [chosen.lr_at(step, 10, 4) for step in (0, 10, 20, 30)] == pytest.approx(rates)
 
 
 def test_a_node_has_its_own_options_and_progress_counts_from_one(tmp_path):

@@ -9,7 +9,7 @@ from ktg_fast import KtgError
 from ktg_fast.agreement import Disagreement
 from ktg_fast.engine import Lane, Slot, verification
 from ktg_fast.engine.checks import check_dropout, check_kernels, check_steps
-from ktg_fast.engine.updater import Updater
+from ktg_fast.engine.optimizer import NodeOptimizer
 from ktg_fast.hardware import TRITON_FAILED, exact_fp32, uses_triton
 from ktg_fast.loss import closed_forms
 
@@ -33,16 +33,16 @@ def test_a_sound_replay_passes(precision):
 
 
 def no_update(patch):
-    patch.setattr(Updater, "step", lambda self: None)
+    patch.setattr(NodeOptimizer, "step", lambda self: None)
 
 
 def baked_in_lr(patch):
-    patch.setattr(Updater, "set_rate", lambda self, rate: self.optimizer.param_groups[0].update(lr=rate))
+    patch.setattr(NodeOptimizer, "set_lr", lambda self, rate: self.inner.param_groups[0].update(lr=rate))
 
 
 def first_lr_only(patch):
-    real = Updater.set_rate
-    patch.setattr(Updater, "set_rate", lambda self, rate: real(self, self._last_rate or rate))
+    real = NodeOptimizer.set_lr
+    patch.setattr(NodeOptimizer, "set_lr", lambda self, rate: real(self, self._last_lr or rate))
 
 
 def wrong_gradient(patch):
@@ -53,8 +53,8 @@ def wrong_gradient(patch):
 
 
 def no_momentum(patch):
-    real = Updater.step
-    patch.setattr(Updater, "step", lambda self: (self.load(None), real(self)))
+    real = NodeOptimizer.step
+    patch.setattr(NodeOptimizer, "step", lambda self: (self.load(None), real(self)))
 
 
 def still_statistics(patch):

@@ -136,12 +136,12 @@ def engine_totals(setup: Setup, work: Workload) -> list[float]:
     with open_lane(setup, work.graph) as lane:
         for slot, start in zip(lane.slots, work.starts.values(), strict=True):
             slot.load(start)
-        readings, rates = torch.zeros(2, lane.width, device=work.device), [o.base_rate for o in work.options.values()]
+        metrics, lrs = torch.zeros(2, lane.width, device=work.device), [o.base_lr for o in work.options.values()]
         fill = filling(*_example(work))
         lane.stream.follow_caller()
-        for row in readings:
-            lane.step(fill, _PROGRESS, rates, [0] * len(rates), row)
-    return readings[:, : len(work.graph.edges)].sum(1).tolist()
+        for row in metrics:
+            lane.step(fill, _PROGRESS, lrs, [0] * len(lrs), row)
+    return metrics[:, : len(work.graph.edges)].sum(1).tolist()
 
 
 def our_epoch(setup: Setup, graph: Graph) -> Contender:

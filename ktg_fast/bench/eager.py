@@ -14,7 +14,7 @@ from torch.utils.data import DataLoader, Dataset
 from torchvision import transforms
 
 from ..data import Feed
-from ..engine.updater import OPTIMIZERS, optimizer_arguments
+from ..engine.optimizer import OPTIMIZERS, optimizer_arguments
 from ..hardware import core_count
 from ..loss.reference import reference_losses
 from .stock import StockNode, Workload
@@ -53,7 +53,7 @@ class Eager:
         self.nodes = [StockNode(work, name) for name in work.graph.names]
         self.optimizers = [
             OPTIMIZERS[options.optimizer](
-                node.network.parameters(), lr=options.base_rate, **optimizer_arguments(options)
+                node.network.parameters(), lr=options.base_lr, **optimizer_arguments(options)
             )
             for node, options in zip(self.nodes, work.options.values(), strict=True)
             if node.trained

@@ -26,7 +26,7 @@ from ..graph import Graph
 from ..hardware import core_count
 from ..searching.api import divided_options, search
 from ..searching.draws import Draws
-from ..searching.plan import Plan
+from ..searching.request import SearchRequest
 from ..training.evaluation import evaluated_nodes
 from ..training.scheduler import drive_one
 from ..training.settings import Settings
@@ -93,7 +93,7 @@ class SearchContest:
         self.data = data
         self.options: dict[str, Any] = {**options, "reruns": 0, "workers": 1}
         space = {key: options.pop(key) for key in ("target", "models") if key in options}
-        self.plan = Plan(data, *divided_options(None, options), **space)
+        self.plan = SearchRequest(data, *divided_options(None, options), **space)
         self._scratch = tempfile.TemporaryDirectory()
         self._teachers = Path(self._scratch.name, "teachers")
         self.trials: list[Trial] = []

@@ -33,7 +33,7 @@ class Workload:
     def of(cls, setup: Setup, graph: Graph) -> "Workload":
         """A teacher with no weights keeps random ones: they cost the same to run."""
         if graph.stages or graph.has_custom_losses or any(node.batch_stats for node in graph.nodes.values()):
-            raise InputError("the baselines have no stages, own losses, penalties or batch_stats; time a graph without")
+            raise InputError("the baselines have no stages, custom losses, penalties or batch_stats; time a graph without")
         templates, starts, traits = {}, {}, {}
         for (name, node), seed in zip(graph.nodes.items(), node_seeds(graph, setup.settings.seed), strict=True):
             model = setup.models.of(name, node)
@@ -56,7 +56,7 @@ class StockNode:
         traits, self.power = work.traits[name], work.graph.attention.power
         self.grid = traits.grid
         self.features: Tensor | None = None
-        if self.attends and not traits.own_map:
+        if self.attends and not traits.returns_map:
             self.network.get_submodule(f"module.{traits.layer}").register_forward_hook(self._tap)
 
     def _tap(self, module: nn.Module, inputs: object, output: Tensor) -> None:

@@ -15,7 +15,7 @@ from torch import Tensor
 from ..data import Feed
 from ..data.augment import cut_with_torch
 from ..engine.cuda import capture, warm_up
-from ..engine.updater import Updater
+from ..engine.optimizer import NodeOptimizer
 from ..models.folding import Folding
 from ..models.weights import State
 from .stock import StockNode, Workload
@@ -65,8 +65,8 @@ class TunedNode(StockNode):
         self._folding = Folding(self.network.module, () if self.trained else traits.foldable)
         self.network.to(work.device).arrange(traits.layout)
         self._module, self._layout = self.network.module, traits.layout
-        self.updater = Updater(list(self.network.parameters()), work.options[name]) if self.trained else None
-        self.capturable = on_cuda and not traits.obstacle and (self.updater is None or self.updater.replayable)
+        self.optimizer = NodeOptimizer(list(self.network.parameters()), work.options[name]) if self.trained else None
+        self.capturable = on_cuda and not traits.obstacle and (self.optimizer is None or self.optimizer.replayable)
         self.stream = torch.cuda.Stream() if on_cuda else None
         if compiles:
             self.network = compiled(self.network)
@@ -83,9 +83,9 @@ class TunedNode(StockNode):
 
     def load(self, start: State, lr: float) -> None:
         self._module.load_state_dict(self._folding(start), strict=False)  # a folded BatchNorm is gone
-        if self.updater:
-            self.updater.load(None)
-            self.updater.set_rate(lr)
+        if self.optimizer:
+            self.optimizer.load(None)
+            self.optimizer.set_lr(lr)
 
     def _measure_batch(self) -> None:
         images, labels = self._batch.cut()
@@ -118,7 +118,7 @@ class Tuned:
         self._forks = all(node.capturable for node in self.nodes)
         self._step = _replayed(self._whole_step, self._forks)
         for node, name in zip(self.nodes, work.graph.names, strict=True):
-            node.load(work.starts[name], work.options[name].base_rate)
+            node.load(work.starts[name], work.options[name].base_lr)
 
     def _side_by_side(self, work: Callable[[TunedNode], Any]) -> list[Any]:
         if not self._forks:
@@ -166,6 +166,6 @@ class Tuned:
 
 
 def _update(node: TunedNode) -> None:
-    if node.updater:
-        node.updater.step()
-        node.updater.clear_gradients()
+    if node.optimizer:
+        node.optimizer.step()
+        node.optimizer.zero_grad()

@@ -8,7 +8,7 @@ import typer
 
 from .. import __version__
 from ..errors import Interrupted, KtgError
-from . import inspecting, jobs, machine, using
+from . import inspecting, jobs, machine, inference
 from .console import say, show_log, stderr
 
 app = typer.Typer(
@@ -50,7 +50,7 @@ def _without_tracebacks(command: Callable[..., None]) -> Callable[..., None]:
 for _panel, _commands in {
     "Train": (jobs.train, jobs.search, jobs.compare, jobs.distill),
     "Look": (inspecting.status, inspecting.report, inspecting.draw, inspecting.preset),
-    "Use a finished run": (using.evaluate, using.predict, using.export),
+    "Use a finished run": (inference.evaluate, inference.predict, inference.export),
     "This machine": (machine.doctor, machine.bench),
 }.items():
     for _command in _commands:

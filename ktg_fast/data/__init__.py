@@ -2,7 +2,7 @@
 
 from .augment import Augmentation
 from .dataset import Split
-from .feed import DeviceImages, Feed
+from .feed import Batch, DeviceImages, Feed, Fill
 from .sources import Data, DataLike, open_data, register_data
 
-__all__ = ["Augmentation", "Data", "DataLike", "DeviceImages", "Feed", "Split", "open_data", "register_data"]
+__all__ = ["Augmentation", "Data", "DataLike", "DeviceImages", "Batch", "Feed", "Fill", "Split", "open_data", "register_data"]

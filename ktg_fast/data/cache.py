@@ -8,9 +8,9 @@ from pathlib import Path
 from typing import IO
 
 import numpy as np
-from filelock import FileLock
 
 from ..errors import InputError
+from ..jobs import holding, lock_in
 from ..files import cache_folder, digest, file_digest, read_record, remove_scratch, replacing, storing, write_record
 from ..hardware import core_count
 from .dataset import Size, Split, printable
@@ -52,7 +52,7 @@ def decoded(paths: Sequence[Path], labels: Sequence[int], size: Size, channels: 
     shape = len(paths), *size, channels
     with storing(array):
         stem.parent.mkdir(parents=True, exist_ok=True)
-        with FileLock(stem.with_suffix(".lock")):
+        with holding(lock_in(stem.parent, f"{stem.name}.lock")):
             try:
                 known = read_record(record)
                 fresh = known["files"] == files and known["array"] == list(_stamp(array)[:2]) and "keys" in known

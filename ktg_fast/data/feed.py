@@ -4,18 +4,29 @@ from collections import deque
 from collections.abc import Callable, Iterator
 from concurrent.futures import Future, ThreadPoolExecutor
 from functools import cache, partial
+from typing import NamedTuple
 
 import numpy as np
 import torch
 from torch import Tensor
 
-from ..hardware import free_memory, upload
+from ..hardware import free_memory, pinned, upload
 from ..seeding import derive_seed
 from .augment import Augmentation, batch_cutter
 from .dataset import Split
 
-Fill = Callable[[Tensor, Tensor | None], None]  # writes a batch's images and, if asked, its labels
 _PREFETCH = 4
+
+
+class Batch(NamedTuple):
+    """Buffers for a batch. Those that are None are not wanted."""
+
+    images: Tensor
+    labels: Tensor | None = None
+    indices: Tensor | None = None  # each image's place in the data
+
+
+Fill = Callable[[Batch], None]
 
 
 class DeviceImages:
@@ -36,14 +47,16 @@ class DeviceImages:
         in_order = torch.arange(rows.shape[1], device=self.device)[None]
         cutter = cache(partial(batch_cutter, self.images, chosen, places, border))
 
-        def fill(step: int, fetched: Future[Tensor] | None, images_out: Tensor, labels_out: Tensor | None) -> None:
+        def fill(step: int, fetched: Future[Tensor] | None, out: Batch) -> None:
             if fetched is None:
-                cutter(images_out)(step)
+                cutter(out.images)(step)
             else:
                 batch = fetched.result().to(self.device, non_blocking=True)
-                batch_cutter(batch, in_order, places[step, None], border, images_out)(0)
-            if labels_out is not None:
-                labels_out.copy_(labels[step])
+                batch_cutter(batch, in_order, places[step, None], border, out.images)(0)
+            if out.labels is not None:
+                out.labels.copy_(labels[step])
+            if out.indices is not None:
+                out.indices.copy_(chosen[step])
 
         def fills() -> Iterator[Fill]:
             ahead: deque[Future[Tensor]] = deque()
@@ -55,11 +68,7 @@ class DeviceImages:
         return fills()
 
     def _fetch(self, rows: Tensor) -> Tensor:
-        batch = self.images.index_select(0, rows)
-        if self.device.type != "cuda":
-            return batch
-        with torch.cuda.device(self.device):
-            return batch.pin_memory()
+        return pinned(self.images.index_select(0, rows), self.device)
 
 
 class Feed:

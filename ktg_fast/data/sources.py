@@ -12,10 +12,10 @@ from pathlib import Path
 from typing import Any
 
 import numpy as np
-from filelock import FileLock
 from torch.utils.data import Dataset
 
 from ..errors import InputError, first_line, unknown
+from ..jobs import holding, lock_in
 from ..files import PathLike, cache_folder, storing
 from .arrays import data_from_arrays, data_from_npz
 from .dataset import Contents, printable
@@ -100,7 +100,7 @@ def _from_torchvision(kind: str, flip: bool, root: Path | None = None) -> Conten
             folder = cache_folder() / "downloads"
             with storing(folder):
                 folder.mkdir(parents=True, exist_ok=True)
-            with FileLock(folder / f"{kind}.lock"), contextlib.redirect_stderr(io.StringIO()):
+            with holding(lock_in(folder, f"{kind}.lock")), contextlib.redirect_stderr(io.StringIO()):
                 return getattr(torchvision.datasets, kind)(folder, train=train, download=True)
         except (OSError, RuntimeError) as error:
             raise InputError(

@@ -1,11 +1,12 @@
-"""Runs a graph's nodes side by side: a slot for each node, and a lane for each graph."""
+"""Runs a graph's nodes side by side: a plan for each graph, a slot for each node, and a lane for each run."""
 
 from .devices import executor_for
-from .executor import Event, Executor, Stream
-from .front import Engine
+from .engine import Engine
+from .executor import Event, Executor
 from .lane import Lane
+from .plan import ProbedModel, StepPlan, compile_plan
 from .pool import SlotPool
-from .slot import Batches, Slot, SlotSpec
+from .slot import Batches, Slot
 
 __all__ = [
     "Batches",
@@ -13,9 +14,10 @@ __all__ = [
     "Event",
     "Executor",
     "Lane",
+    "ProbedModel",
     "Slot",
     "SlotPool",
-    "SlotSpec",
-    "Stream",
+    "StepPlan",
+    "compile_plan",
     "executor_for",
 ]

@@ -2,15 +2,16 @@
 
 import copy
 from collections.abc import Iterator, Mapping, Sequence
-from contextlib import closing, contextmanager
+from contextlib import contextmanager
+from functools import partial
 
 import torch
 from torch import Tensor, nn
 
 from ..agreement import require_close
 from ..data.augment import batch_cutter, cut_with_torch
-from ..graph import Graph, Optimization
-from ..hardware import exact_fp32
+from ..graph import ENSEMBLE, Graph, Optimization
+from ..hardware import exact_fp32, made_current
 from ..loss import GraphLoss, attention_map
 from ..loss.reference import reference_losses
 from ..models import Network, Outputs, probe
@@ -18,7 +19,8 @@ from ..models.blocks import BasicBlock, PaddingShortcut, conv
 from ..seeding import seeded
 from .executor import Executor
 from .lane import Lane, filling
-from .pool import slot_specs
+from .plan import LOGITS, ProbedModel, compile_plan
+from .pool import SlotPool
 from .slot import Batches, Slot
 
 _GRAPH = Graph.from_dict(
@@ -63,7 +65,7 @@ def check_kernels(device: torch.device) -> None:
     rows, boxes = torch.tensor([[1, 2], [3, 0]]), torch.tensor([[[-2.0, 1, 9, 11, 1], [1, 2, 5, 6, 0]]] * 2)
     batch, wanted = torch.empty(2, 3, 9, 11, device=device), torch.empty(2, 3, 9, 11)
     cut = batch_cutter(images.to(device), rows.to(device), boxes.to(device), "reflection", batch)
-    with torch.cuda.device(device.index if device.type == "cuda" else -1):
+    with made_current(device):
         cut(0)
         cut(1)
     cut_with_torch(images, rows[1], boxes[1], "reflection", wanted)
@@ -88,18 +90,17 @@ class _Small(nn.Module):
 @contextmanager
 def _lane(
     graph: Graph, modules: Sequence[nn.Module], options: Sequence[Optimization], executor: Executor, batches: Batches
-) -> Iterator[Lane]:
+) -> Iterator[tuple[Lane, Sequence[Slot]]]:
     """Copies of the modules, loaded into slots as a job loads them."""
-    networks = [Network(copy.deepcopy(module)) for module in modules]
-    example = torch.zeros(2, *batches.sample)
-    models = {name: (name, name, probe(network, example)) for name, network in zip(graph.names, networks, strict=True)}
-    specs = slot_specs(graph, models, dict(zip(graph.names, options, strict=True)), compiled=graph.trained)
-    with exact_fp32(batches.precision):
-        slots = [Slot(s, n, batches, executor) for s, n in zip(specs, networks, strict=True)]
+    example, models = torch.zeros(2, *batches.sample), {}
+    for name, network in zip(graph.names, map(Network, modules), strict=True):
+        models[name] = ProbedModel(name, probe(network, example), network, example, partial(copy.deepcopy, network))
+    optimization = dict(zip(graph.names, options, strict=True)) | {ENSEMBLE: Optimization()}
+    plan = compile_plan(graph, models, optimization, batches.size, executor.device, compiled=graph.trained)
+    with exact_fp32(batches.precision), SlotPool(executor, batches).lane(plan, 0) as (lane, slots):
         for slot, module in zip(slots, modules, strict=True):
             slot.load(module.state_dict())
-        with closing(Lane(graph, slots, executor)) as lane:
-            yield lane
+        yield lane, slots
 
 
 def _plain_steps(modules: Sequence[_Small], images: Tensor, labels: Tensor) -> list[list[float]]:
@@ -110,8 +111,8 @@ def _plain_steps(modules: Sequence[_Small], images: Tensor, labels: Tensor) -> l
     losses = []
     for step, lr in enumerate(_LRS):
         features = [module.blocks(module.stem(images[step])) for module in modules]
-        logits, aux, own_maps = zip(*map(_Small.heads, modules, features), strict=True)
-        maps = [features[0].square().mean(1), own_maps[1], None]
+        logits, aux, returned_maps = zip(*map(_Small.heads, modules, features), strict=True)
+        maps = [features[0].square().mean(1), returned_maps[1], None]
         per_node, per_edge = reference_losses(_GRAPH, logits, labels[step], maps, (step + 1) / len(_LRS), aux)
         torch.stack(per_node).sum().backward()
         for optimizer in optimizers:
@@ -136,23 +137,24 @@ def check_steps(executor: Executor, precision: torch.dtype) -> None:
     starts = [copy.deepcopy(module.state_dict()) for module in modules]
     adamw = {"optimizer": "adamw", "weight_decay": _ADAMW["weight_decay"], "optimizer_options": {"eps": _ADAMW["eps"]}}
     options, device = [Optimization.from_dict(values) for values in (_SGD, adamw, {})], executor.device
-    with _lane(_GRAPH, modules, options, executor, Batches((3, _SIDE, _SIDE), _BATCH, _BATCH, precision)) as lane:
+    batches = Batches((3, _SIDE, _SIDE), _BATCH, _BATCH, precision)
+    with _lane(_GRAPH, modules, options, executor, batches) as (lane, slots):
         fills = list(map(filling, images.to(device), labels.to(device)))
-        readings = torch.zeros(len(_LRS), lane.width, device=device)
+        metrics = torch.zeros(len(_LRS), lane.width, device=device)
         logits = [torch.zeros(_BATCH, _CLASSES, device=device) for _ in modules]
         lane.stream.follow_caller()
         for step, lr in enumerate(_LRS):
-            lane.step(fills[step], (step + 1) / len(_LRS), [lr] * 3, [0] * 3, readings[step])
+            lane.step(fills[step], (step + 1) / len(_LRS), [lr] * 3, [0] * 3, metrics[step])
         lane.evaluate(fills[0], dict(enumerate(logits)))
         lane.join().result()
 
     of_values, of_changes = _TOLERANCES[precision]
     losses = _plain_steps(modules, images, labels)
-    for name, slot, module, start in zip(_GRAPH.trained, lane.slots, modules, starts, strict=False):
+    for name, slot, module, start in zip(_GRAPH.trained, slots, modules, starts, strict=False):
         found, expected = _changes(slot.weights(), start), _changes(module.state_dict(), start)
         for key in expected:
             require_close(f"the change in {name}.{key}", found[key], expected[key], of_changes)
-    require_close("the losses", readings[:, : len(_GRAPH.edges)], losses, of_values)
+    require_close("the losses", metrics[:, : len(_GRAPH.edges)], losses, of_values)
     for name, evaluated, module in zip(_GRAPH.names, logits, modules, strict=True):
         require_close(f"the evaluation of {name}", evaluated, module.eval()(images[0]).logits, of_values)
 
@@ -163,13 +165,13 @@ def check_dropout(executor: Executor) -> None:
     modules, device = [nn.Sequential(nn.PReLU(), nn.Dropout(0.5))] * 2, executor.device
     fill = filling(torch.ones(64, 256, device=device), torch.zeros(64, dtype=torch.int64, device=device))
     masks = []
-    with _lane(graph, modules, [Optimization()] * 2, executor, Batches((256,), 64, 64, torch.float32)) as lane:
-        readings = torch.zeros(lane.width, device=device)
+    with _lane(graph, modules, [Optimization()] * 2, executor, Batches((256,), 64, 64, torch.float32)) as (lane, slots):
+        metrics = torch.zeros(lane.width, device=device)
         for seeds in ([1, 2], [3, 4], [2, 1]):
             lane.stream.follow_caller()
-            lane.step(fill, 1.0, [0.0] * 2, seeds, readings)
+            lane.step(fill, 1.0, [0.0] * 2, seeds, metrics)
             lane.join().result()
-            masks += [slot.logits.cpu() != 0 for slot in lane.slots]
+            masks += [slot.outputs[LOGITS].cpu() != 0 for slot in slots]
     shares = {
         "the share that dropout keeps": (masks[0], 0.5),
         "the overlap of two nodes' dropout masks": (masks[0] == masks[1], 0.5),

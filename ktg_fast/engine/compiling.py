@@ -2,7 +2,7 @@
 
 import threading
 from collections import Counter
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 
 import torch
@@ -16,14 +16,15 @@ _SAVED_A_NORM = 15e-6
 _SAVED_A_VALUE = 4e-12
 
 
-def repeated_blocks(module: nn.Module, tap: str | None = None) -> dict[str, nn.Module]:
-    """The outermost composite modules whose class recurs. One that holds the `tap` stays eager, for its hook."""
+def repeated_blocks(module: nn.Module, taps: Sequence[str] = ()) -> dict[str, nn.Module]:
+    """The outermost composite modules whose class recurs. One that holds one of the `taps` stays eager, for its hook."""
     containers = nn.Sequential, nn.ModuleList, nn.ModuleDict
     composite = {n: m for n, m in module.named_modules() if n and any(m.children()) and not isinstance(m, containers)}
     counts = Counter(map(type, composite.values()))
     chosen: list[str] = []
     for name, block in composite.items():
-        if counts[type(block)] > 1 and not f"{tap}.".startswith(f"{name}.") and not name.startswith(tuple(chosen)):
+        tapped = any(f"{tap}.".startswith(f"{name}.") for tap in taps)
+        if counts[type(block)] > 1 and not tapped and not name.startswith(tuple(chosen)):
             chosen.append(f"{name}.")
     return {name[:-1]: composite[name[:-1]] for name in chosen}
 

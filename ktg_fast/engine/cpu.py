@@ -1,5 +1,6 @@
 """The CPU's form of streams: a worker thread for each, or the caller's own. PyTorch's operators release the GIL."""
 
+import math
 import threading
 from collections.abc import Callable, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
@@ -9,6 +10,7 @@ from typing import Any
 import torch
 from torch import nn
 
+from ..hardware import core_count
 from ..seeding import seeded
 from .executor import Event, Replay, Stream, Work, run_marked
 
@@ -101,6 +103,12 @@ class CpuExecutor:
             return CallerStream()
         idle = self._idle[for_lane]
         return idle.pop() if idle else ThreadStream(1 if for_lane else self.threads_per_node, idle)
+
+    def most_lanes(self, nodes: int) -> int:
+        return math.ceil(core_count() / max(1, nodes - 1)) + 1
+
+    def release_memory(self) -> None:
+        """The host's allocator does that by itself."""
 
     def seeded(self, seed: int) -> AbstractContextManager[None]:
         return seeded(seed)  # one global generator, so forward passes that draw from it take turns

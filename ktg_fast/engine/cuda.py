@@ -14,6 +14,7 @@ from ..seeding import seeded as seeded_on_host
 from .executor import Event, Replay, Work, run_marked
 
 STREAMS = 32  # PyTorch's pool for one priority, and the most that CUDA runs at once
+_MOST_LANES = 8
 _WARM_UPS = 3
 
 
@@ -74,6 +75,13 @@ class CudaExecutor:
         stream = min(self._streams, key=lambda stream: stream.holders)
         stream.holders += 1
         return stream
+
+    def most_lanes(self, nodes: int) -> int:
+        return min(_MOST_LANES, max(1, STREAMS // (nodes + 1)))
+
+    def release_memory(self) -> None:
+        gc.collect()  # a slot's passes refer to it
+        torch.cuda.empty_cache()
 
     @contextmanager
     def seeded(self, seed: int, state: torch.Generator | None = None) -> Iterator[None]:

@@ -50,6 +50,11 @@ class Executor(Protocol):
     def stream(self, for_lane: bool = False) -> Stream:
         """One that nobody else holds, while there is one."""
 
+    def most_lanes(self, nodes: int) -> int:
+        """How many graphs of this many nodes are worth running at once."""
+
+    def release_memory(self) -> None: ...
+
     def seeded(self, seed: int) -> AbstractContextManager[None]:
         """Uncaptured work inside draws its random numbers from `seed` alone."""
 

@@ -7,8 +7,8 @@ from pydantic import AfterValidator, Field
 
 from .document_model import AnyCase, DocumentModel, Frozen, FrozenDict, Listed
 
-_ADAM_RATE = 1e-3  # also suits AdamW, NAdam and RMSprop
-_RATES = {
+_ADAM_LR = 1e-3  # also suits AdamW, NAdam and RMSprop
+_LRS = {
     "sgd": 0.1,
     "asgd": 0.3,
     "adadelta": 1.0,
@@ -36,10 +36,10 @@ class Optimization(DocumentModel):
     label_smoothing: float = Field(0.0, ge=0, lt=1)
 
     @property
-    def base_rate(self) -> float:
-        return self.lr or _RATES.get(self.optimizer, _ADAM_RATE)
+    def base_lr(self) -> float:
+        return self.lr or _LRS.get(self.optimizer, _ADAM_LR)
 
-    def rate(self, step: int, steps_per_epoch: int, epochs: int) -> float:
+    def lr_at(self, step: int, steps_per_epoch: int, epochs: int) -> float:
         """The learning rate of a step, counted from 0."""
         done = step / (steps_per_epoch * epochs)
         match self.schedule:
@@ -56,7 +56,7 @@ class Optimization(DocumentModel):
                 factor = 1.0
         warms = self.warmup and self.optimizer != "rprop"  # Rprop reads the rate once, as its first step size
         warmed = min(1.0, (step + 1) / (self.warmup * steps_per_epoch)) if warms else 1.0
-        return self.base_rate * factor * warmed
+        return self.base_lr * factor * warmed
 
     def overridden_by(self, own: "Optimization") -> "Optimization":
         """These options with those that `own` sets. A rate does not carry over to another optimizer."""

@@ -21,11 +21,11 @@ class LossInputs(NamedTuple):
     labels_in_range: bool = False  # known to hold no ignored or bad label
 
 
-class Graded(NamedTuple):
+class LossAndGradients(NamedTuple):
     """Losses, and the gradients of their total. All are float32 and outside autograd."""
 
     per_node: Tensor
-    readings: Tensor  # each edge's loss in file order, then each node's and the ensemble's accuracy
+    metrics: Tensor  # each edge's loss in file order, then each node's and the ensemble's accuracy
     logits: Tensor  # without the part that comes from the ensemble's label edge
     aux: Tensor | None
     maps: Tensor | None
@@ -34,11 +34,11 @@ class Graded(NamedTuple):
 
 
 class Backend(Protocol):
-    def grade(self, inputs: LossInputs) -> Graded:
+    def compute(self, inputs: LossInputs) -> LossAndGradients:
         """`inputs` must be detached."""
 
-    def bind(self, inputs: LossInputs) -> Callable[[], Graded]:
-        """`grade` for buffers that are filled anew each step. It may reuse its outputs, and leave `per_node` empty."""
+    def bind(self, inputs: LossInputs) -> Callable[[], LossAndGradients]:
+        """`compute` for buffers that are filled anew each step. It may reuse its outputs, and leave `per_node` empty."""
 
 
 class WithGradients(torch.autograd.Function):

@@ -9,7 +9,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from ..errors import InputError, first_line, imported, unknown
+from ..errors import InputError, first_line, imported, naming, unknown
 from ..graph import Edge, Graph
 from .gating import Gating, needs_correct, weighted_gates
 
@@ -86,7 +86,7 @@ def declared(definition: Definition, attribute: str) -> tuple[str, ...] | None:
     return tuple(names) if isinstance(names, tuple | list) and all(isinstance(name, str) for name in names) else None
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, eq=False)
 class Term:
     """One use of a definition: on an edge, or as a node's penalty."""
 
@@ -98,11 +98,11 @@ class Term:
     edge: Edge | None = None
     row: int | None = None  # the edge's place in the file
 
-    def views(self, every: Sequence[NodeView]) -> list[NodeView]:
+    def views(self, every: Sequence[NodeView] | Mapping[int, NodeView]) -> list[NodeView]:
         *source, destination = (every[n].only(layers) for n, layers in zip(self.nodes, self.layers, strict=True))
         return [*map(NodeView.detached, source), destination]
 
-    def build(self, examples: Sequence[NodeView] | None, copies: bool) -> "BuiltTerm":
+    def build(self, examples: Sequence[NodeView] | Mapping[int, NodeView] | None, copies: bool) -> "BuiltTerm":
         """A class is built with the edge's numbers, and a function or a module is called with them."""
         definition, numbers = self.definition, {} if self.edge is None else dict(self.edge.options or {})
         if self.edge is not None and takes_temperature(definition):
@@ -148,23 +148,20 @@ class BuiltTerm(nn.Module):
 def terms_of(graph: Graph, allow_code: bool = False) -> tuple[Term, ...]:
     """The edges' terms in file order, and then the penalties."""
     found = []
-    try:
-        for row, edge in enumerate(graph.edges):
-            if edge.live and edge.loss:
-                place, ends = f"edge {row + 1} ({edge})", (edge.source, edge.destination)
+    for row, edge in enumerate(graph.edges):
+        if edge.live and edge.loss:
+            with naming(place := f"edge {row + 1} ({edge})"):
                 definition = edge_loss(edge.loss, allow_code)
-                own = edge.layers or declared(definition, "layers") or ()
-                layers = edge.source_layers or own, own
-                nodes = tuple(map(graph.names.index, ends))
-                found.append(Term(place, f"{edge} ({edge.loss})", definition, nodes, layers, edge, row))
-        for index, (name, node) in enumerate(graph.nodes.items()):
-            if node.penalty:
-                place = f'node "{name}"'
+            nodes = graph.names.index(edge.source), graph.names.index(edge.destination)
+            layers = edge.layers or declared(definition, "layers") or ()
+            key = f"{edge} ({edge.loss})"
+            found.append(Term(place, key, definition, nodes, (edge.source_layers or layers, layers), edge, row))
+    for index, (name, node) in enumerate(graph.nodes.items()):
+        if node.penalty:
+            with naming(place := f'node "{name}"'):
                 definition = _definition("penalty", node.penalty, PENALTIES, allow_code)
-                own = declared(definition, "layers") or ()
-                found.append(Term(place, f"{name} ({node.penalty})", definition, (index,), (own,)))
-    except InputError as error:
-        raise InputError(f"{place}: {error}") from error
+            layers = declared(definition, "layers") or ()
+            found.append(Term(place, f"{name} ({node.penalty})", definition, (index,), (layers,)))
     return tuple(found)
 
 

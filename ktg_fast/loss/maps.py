@@ -41,7 +41,7 @@ def _averaging(size: int, to: int, device: torch.device) -> Tensor:
     return inside / inside.sum(1, keepdim=True)
 
 
-def pooled(maps: Tensor, size: tuple[int, int]) -> Tensor:
+def pooled(maps: Tensor, size: Sequence[int]) -> Tensor:
     """Adaptive average pooling, as two matrices: the built-in's CUDA backward refuses deterministic mode."""
     if maps.shape[-2:] == size:
         return maps

@@ -124,17 +124,17 @@ class GraphLoss(nn.Module):
             stacked.detach(), _detached(heads), _detached(seen), labels.long(), progress, aux_nodes, in_range
         )
         with torch.autocast(device.type, enabled=False) if torch.is_autocast_enabled(device.type) else nullcontext():
-            graded = self.on(device).grade(inputs)
-        per_node, readings = WithGradients.apply(stacked, heads, seen, graded.per_node, *graded[2:]), graded.readings
+            computed = self.on(device).compute(inputs)
+        per_node, metrics = WithGradients.apply(stacked, heads, seen, computed.per_node, *computed[2:]), computed.metrics
         if len(self.custom):
             views = [self._view(i, stacked[i], features, modules) for i in range(len(stacked))]
-            losses, readings = list(per_node), readings.clone()
+            losses, metrics = list(per_node), metrics.clone()
             for built, value in zip(self.custom, self.custom(views, inputs.labels, indices, progress), strict=True):
                 losses[built.term.nodes[-1]] = losses[built.term.nodes[-1]] + value
                 if built.term.row is not None:
-                    readings[built.term.row] = value.detach()
+                    metrics[built.term.row] = value.detach()
             per_node = torch.stack(losses)
-        return LossOutput(per_node.sum(), per_node, readings[: self._edges], readings[self._edges :])
+        return LossOutput(per_node.sum(), per_node, metrics[: self._edges], metrics[self._edges :])
 
     def _view(self, node: int, logits: Tensor, features: Any, modules: Sequence[nn.Module] | None) -> NodeView:
         given, module = None if features is None else features[node], None if modules is None else modules[node]

@@ -10,7 +10,7 @@ from torch import Tensor
 
 from ..graph import ENSEMBLE, LABEL, Edge, Gate, Graph
 from . import closed_forms
-from .backend import Graded, LossInputs, ensemble_shares, uses_ensemble
+from .backend import LossAndGradients, LossInputs, ensemble_shares, uses_ensemble
 from .gating import Gating, needs_correct, weighted_gates
 
 # A distance is a difference of inner products. Below this, float32 leaves it fewer than four digits.
@@ -69,7 +69,7 @@ class TorchBackend:
 
         self.gating = Gating([*weighted_gates(graph.edges), (0, Gate())], device)  # the last stands for no edge
         index = {name: i for i, name in enumerate([*graph.names, ENSEMBLE])}
-        self.no_ensemble = tensor([] if ENSEMBLE in names else [0])  # its accuracy's place in the readings
+        self.no_ensemble = tensor([] if ENSEMBLE in names else [0])  # its accuracy's place in the metrics
         self.destinations = tensor([index[edge.destination] * edge.live for edge in graph.edges], torch.int64)
         self.frozen = (
             tensor([name in graph.frozen for name in graph.names], torch.bool).view(-1, 1, 1) if graph.frozen else None
@@ -78,21 +78,21 @@ class TorchBackend:
         shares = ensemble_shares(graph)
         self.shares = tensor([shares.get(i, 0) for i in range(self.nodes)]) if shares else None
 
-    def grade(self, inputs: LossInputs) -> Graded:
+    def compute(self, inputs: LossInputs) -> LossAndGradients:
         """In float32 first where looking at the result costs nothing, and in float64 if two nodes nearly agree."""
         device = inputs.logits.device.type
         exact_maps = inputs.maps is not None and self.metric == "l2"  # its gradient divides by each sample's distance
         if device == "mps" or (device == "cpu" and not exact_maps and not torch.compiler.is_compiling()):
-            graded, distances = self._grade(inputs, torch.float32)
+            computed, distances = self._compute(inputs, torch.float32)
             least = _NEAR * len(inputs.labels)
             if device == "mps" or not any(d < least for sums, at in distances for d in sums.take(at).tolist()):
-                return graded
-        return self._grade(inputs, torch.float64)[0]
+                return computed
+        return self._compute(inputs, torch.float64)[0]
 
-    def bind(self, inputs: LossInputs) -> Callable[[], Graded]:
-        return partial(self.grade, inputs)
+    def bind(self, inputs: LossInputs) -> Callable[[], LossAndGradients]:
+        return partial(self.compute, inputs)
 
-    def _grade(self, inputs: LossInputs, dtype: torch.dtype) -> tuple[Graded, list[tuple[Tensor, Tensor]]]:
+    def _compute(self, inputs: LossInputs, dtype: torch.dtype) -> tuple[LossAndGradients, list[tuple[Tensor, Tensor]]]:
         nodes, labels = self.nodes, inputs.labels.view(-1, 1, 1)
         logits = inputs.logits.transpose(0, 1).contiguous().to(dtype)  # [B, N, C]
         if self.members is not None:
@@ -156,9 +156,9 @@ class TorchBackend:
         grad_logits = gradient.float().transpose(0, 1)
         if self.frozen is not None:
             grad_logits.masked_fill_(self.frozen, 0)
-        readings = torch.cat([per_edge, hits.mean((0, 2)), self.no_ensemble])
-        return Graded(
-            per_node.float(), readings.float(), grad_logits, grad_aux, grad_maps, grad_shared, self.shares
+        metrics = torch.cat([per_edge, hits.mean((0, 2)), self.no_ensemble])
+        return LossAndGradients(
+            per_node.float(), metrics.float(), grad_logits, grad_aux, grad_maps, grad_shared, self.shares
         ), distances
 
 

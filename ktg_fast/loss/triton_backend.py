@@ -9,17 +9,17 @@ from torch import Tensor
 from ..graph import ENSEMBLE, GATES, LABEL, Graph
 from ..kernels import table as t
 from ..kernels.graph_loss import bound_graph_loss, graph_loss
-from .backend import Graded, LossInputs, ensemble_shares, uses_ensemble
+from .backend import LossAndGradients, LossInputs, ensemble_shares, uses_ensemble
 from .gating import Gating, needs_correct, weighted_gates
 
 _DIRECTIONS = {"none": 0, "closer": t.CLOSER.value, "apart": t.APART.value}
-_NODE_COLUMNS = t.SHARED_LOSS.value + 1  # beyond the sources, the readings that make up a node's loss
+_NODE_COLUMNS = t.SHARED_LOSS.value + 1  # beyond the sources, the metrics that make up a node's loss
 
 
 class TritonBackend:
     def __init__(self, graph: Graph, smoothing: Sequence[float], device: torch.device) -> None:
         nodes, index = len(graph.nodes), {name: i for i, name in enumerate(graph.names)}
-        width, fields = nodes + t.EXTRA_READINGS.value, t.FIELDS.value
+        width, fields = nodes + t.EXTRA_METRICS.value, t.FIELDS.value
         table = [0.0] * ((nodes + 1) ** 2 * fields)
 
         def put(destination: int, source: int, values: dict[Any, float]) -> None:
@@ -60,30 +60,30 @@ class TritonBackend:
         self.windows = torch.tensor(graph.attention.windows or [0], dtype=torch.int32, device=device)
         self.shares = torch.tensor([shares.get(i, 0) for i in range(nodes)], dtype=torch.float32, device=device)
         self.flags = graph.ensemble.combine == "probabilities", graph.attention.metric == "l2", bool(shares)
-        # An own loss may join the same two nodes as a built-in one, whose reading is not its own.
+        # A custom loss may join the same two nodes as a built-in one, whose metric is not its own.
         absent = [bool(edge.loss) for edge in graph.edges] + [False] * (nodes + 1)
         self.absent = torch.tensor(absent, device=device) if any(absent) else None
 
-    def grade(self, inputs: LossInputs) -> Graded:
+    def compute(self, inputs: LossInputs) -> LossAndGradients:
         per_sample, *gradients = graph_loss(*self._arguments(inputs, self._scheduled(inputs.progress)))
         sums = per_sample.sum(-1)
         per_node = sums[:, : len(sums) + _NODE_COLUMNS].sum(1)
-        return Graded(per_node, self._readings(sums), *_present(gradients), self.shares)
+        return LossAndGradients(per_node, self._metrics(sums), *_present(gradients), self.shares)
 
-    def bind(self, inputs: LossInputs) -> Callable[[], Graded]:
+    def bind(self, inputs: LossInputs) -> Callable[[], LossAndGradients]:
         table = self.table.clone()
         launch, (per_sample, *gradients) = bound_graph_loss(*self._arguments(inputs, table))
         (logits, aux, maps, shared), per_node = _present(gradients), table.new_empty(0)
 
-        def graded() -> Graded:
+        def computed() -> LossAndGradients:
             if self.gating:
                 table.copy_(self._scheduled(inputs.progress))
             if maps is not None:
                 maps.zero_()
             launch()
-            return Graded(per_node, self._readings(per_sample.sum(-1)), logits, aux, maps, shared, self.shares)
+            return LossAndGradients(per_node, self._metrics(per_sample.sum(-1)), logits, aux, maps, shared, self.shares)
 
-        return graded
+        return computed
 
     def _scheduled(self, progress: Tensor) -> Tensor:
         if self.scheduled is None or self.gating is None:
@@ -94,9 +94,9 @@ class TritonBackend:
         aux_nodes = sum(1 << node for node in inputs.aux_nodes)
         return *inputs[:4], table, self.windows, inputs.progress, aux_nodes, *self.flags
 
-    def _readings(self, sums: Tensor) -> Tensor:
-        readings = sums.take(self.places)
-        return readings if self.absent is None else readings.masked_fill(self.absent, 0)
+    def _metrics(self, sums: Tensor) -> Tensor:
+        metrics = sums.take(self.places)
+        return metrics if self.absent is None else metrics.masked_fill(self.absent, 0)
 
 
 def _present(gradients: Sequence[Tensor]) -> tuple[Tensor, Tensor | None, Tensor | None, Tensor | None]:

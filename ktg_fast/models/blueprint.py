@@ -22,7 +22,7 @@ class Blueprint:
     factory: Factory
     design_size: int = 224  # the side of the pictures that it was designed for
     needs_size: bool = False  # whether it wants that size even for small pictures
-    own: bool = False  # the user's code, which may change under the same name
+    custom: bool = False  # the user's code, which may change under the same name
     colour: bool = False  # whether grey pictures must be repeated over three channels
     normalize: Statistics | None = None  # what its pretrained weights expect, if it has any
     pretrained: Factory | None = None  # the factory that downloads those weights

@@ -1,5 +1,7 @@
-"""A node's plain module, with its input normalisation before it and its feature tap inside it."""
+"""A node's plain module, with its input normalisation before it, its taps inside it and its class order after it."""
 
+from collections.abc import Sequence
+from functools import partial
 from typing import Any, NamedTuple
 
 import torch
@@ -13,19 +15,22 @@ class NodeOutputs(NamedTuple):
     logits: Tensor
     aux: Tensor | None
     attention: Tensor | None  # the model's own map
-    features: Tensor | None  # the tapped layer's output
+    features: dict[str, Tensor]  # the tapped layers' outputs
 
 
 class Network(nn.Module):
     mean: Tensor | None
     scale: Tensor | None
+    order: Tensor | None
 
-    def __init__(self, module: nn.Module, normalize: Statistics | None = None, colour: bool = False) -> None:
+    def __init__(self, module: nn.Module, normalize: Statistics | None = None, colour: bool = False, order: Sequence[int] | None = None) -> None:
+        """`order` gives, for each of the job's classes, its place among the module's logits."""
         super().__init__()
         self.module, self.colour = module, colour
         for name, values in zip(("mean", "scale"), normalize or (None, None), strict=True):
             value = None if values is None else torch.tensor(values)[:, None, None]
             self.register_buffer(name, value, persistent=False)
+        self.register_buffer("order", None if order is None else torch.tensor(order), persistent=False)
 
     def moved_to(self, device: torch.device) -> "Network":
         """Unlike .to(device), this also takes along the tensors that modules hold as plain attributes."""
@@ -39,18 +44,23 @@ class Network(nn.Module):
             if parameter.ndim == 4:
                 parameter.data = torch.empty_like(parameter.data, memory_format=layout).copy_(parameter.data)
 
-    def forward(self, x: Tensor, layer: str | None = None) -> NodeOutputs:
+    def forward(self, x: Tensor, layers: Sequence[str] = ()) -> NodeOutputs:
         if self.colour and x.shape[1] == 1:
             x = x.expand(-1, 3, -1, -1)
         if self.mean is not None and self.scale is not None:
             x = (x - self.mean) / self.scale
-        if layer is None:
-            return NodeOutputs(*as_outputs(self.module(x)), None)
-        tapped: list[Tensor] = []
+        tapped: dict[str, Tensor] = {}
 
-        def tap(module: nn.Module, inputs: Any, output: Any) -> None:
-            # A copy, because an in-place operator may come next. A layer that runs twice keeps its last.
-            tapped[:] = [(output[0] if isinstance(output, tuple) else output).clone()]
+        def tap(name: str, module: nn.Module, inputs: Any, output: Any) -> None:
+            if isinstance(output := output[0] if isinstance(output, tuple) else output, Tensor):
+                tapped[name] = output.clone()  # an in-place operator may come next
 
-        with self.module.get_submodule(layer).register_forward_hook(tap):
-            return NodeOutputs(*as_outputs(self.module(x)), tapped[0])
+        hooks = [self.module.get_submodule(name).register_forward_hook(partial(tap, name)) for name in layers]
+        try:
+            logits, aux, attention = as_outputs(self.module(x))
+        finally:
+            for hook in hooks:
+                hook.remove()
+        if self.order is not None:
+            logits, aux = logits.index_select(1, self.order), None if aux is None else aux.index_select(1, self.order)
+        return NodeOutputs(logits, aux, attention, tapped)

@@ -21,7 +21,7 @@ from .replayable import Operators, watching
 class Traits:
     classes: int
     aux: bool
-    own_map: bool  # it returns its own attention map, and no layer was asked for
+    returns_map: bool  # it returns its own attention map, and no layer was asked for
     layer: str | None  # where its features come from
     grid: Grid | None  # how they lie in the picture
     map_size: tuple[int, int] | None
@@ -46,7 +46,7 @@ def probe(network: Network, example: Tensor, layer: str | None = None) -> Traits
     for layout in ([torch.channels_last] if example.ndim == 4 else []) + [torch.contiguous_format]:
         try:
             with (
-                _restoring(network),
+                restoring(network),
                 seeded(0),
                 torch.enable_grad(),
                 torch.autocast(example.device.type, enabled=False),
@@ -62,7 +62,7 @@ def probe(network: Network, example: Tensor, layer: str | None = None) -> Traits
 
 
 @contextmanager
-def _restoring(network: Network) -> Iterator[None]:
+def restoring(network: Network) -> Iterator[None]:
     attributes = [(module, dict(vars(module))) for module in network.modules()]
     buffers = {name: buffer.clone() for name, buffer in network.named_buffers()}
     weights = [(parameter, parameter.data) for parameter in network.parameters()]
@@ -111,7 +111,7 @@ def _probe(network: Network, example: Tensor, layer: str | None, layout: torch.m
         changed += again.changed
     obstacles += [f"it changes {name} from one call to the next" for name in changed]
 
-    own_map = outputs.attention is not None and layer is None
+    returns_map = outputs.attention is not None and layer is None
     if layer is None:
         layer, grid = layers.maps.choose(layers.outputs.logits)
     elif layer in layers.maps.grids:
@@ -121,10 +121,10 @@ def _probe(network: Network, example: Tensor, layer: str | None, layout: torch.m
     return Traits(
         classes=logits.shape[1],
         aux=outputs.aux is not None,
-        own_map=own_map,
+        returns_map=returns_map,
         layer=layer,
         grid=grid,
-        map_size=_size(outputs.attention) if own_map else grid.size if grid else None,
+        map_size=_size(outputs.attention) if returns_map else grid.size if grid else None,
         channels_last=layout == torch.channels_last,
         stochastic=any(watched.stochastic for watched in passes),
         obstacle=obstacles[0] if obstacles else None,

@@ -19,7 +19,7 @@ MAX_WIDE = 202, 32  # depth and width
 
 def register_model(name: str, factory: Factory, *, image_size: int = 224) -> None:
     """Add a model. `factory` may take num_classes, in_channels and image_size; photographs get `image_size`."""
-    MODELS[name] = Blueprint(name, factory, image_size, own=True)
+    MODELS[name] = Blueprint(name, factory, image_size, custom=True)
 
 
 def _built_in(name: str, factory: Factory, image_size: int = 224) -> None:
@@ -45,7 +45,7 @@ def blueprint_for(name: str, pretrained: bool | None = None, *, allow_code: bool
             )
         blueprint = Blueprint(plain, partial(WideResNet, depth, width), 32)
     elif ":" in name:
-        blueprint = Blueprint(name, imported("model", name, allow_code), own=True)
+        blueprint = Blueprint(name, imported("model", name, allow_code), custom=True)
     else:
         return _from_library(name, plain, pretrained)
     if pretrained:

@@ -32,8 +32,8 @@ _RESPELLINGS = (
 )
 
 
-def _checksum(tensors: Mapping[str, Tensor], notes: str) -> str:
-    total = zlib.crc32(notes.encode())
+def _checksum(tensors: Mapping[str, Tensor], metadata: str) -> str:
+    total = zlib.crc32(metadata.encode())
     for name, tensor in sorted(tensors.items()):
         total = zlib.crc32(f"{name} {tensor.dtype} {list(tensor.shape)}".encode(), total)
         if tensor.numel():
@@ -41,14 +41,14 @@ def _checksum(tensors: Mapping[str, Tensor], notes: str) -> str:
     return f"{total:08x}"
 
 
-def write_tensors(path: Path, tensors: Mapping[str, Tensor], notes: Mapping[str, Any]) -> None:
+def write_tensors(path: Path, tensors: Mapping[str, Tensor], metadata: Mapping[str, Any]) -> None:
     # safetensors refuses strided and shared tensors. Other readers expect its own key `format` to say "pt".
     plain = {
         name: t.detach().to("cpu", memory_format=torch.contiguous_format, copy=True) for name, t in tensors.items()
     }
-    text = json.dumps({"format": FORMAT, **notes})
-    metadata = {"format": "pt", "ktg_fast": text, _CHECKSUM: _checksum(plain, text)}
-    write_file(path, safetensors.torch.save(plain, metadata))
+    text = json.dumps({"format": FORMAT, **metadata})
+    header = {"format": "pt", "ktg_fast": text, _CHECKSUM: _checksum(plain, text)}
+    write_file(path, safetensors.torch.save(plain, header))
 
 
 class DamagedFile(InputError):
@@ -58,20 +58,20 @@ class DamagedFile(InputError):
 def read_tensors(path: Path) -> tuple[State, dict[str, Any]]:
     try:
         with safetensors.safe_open(path, "pt") as file:
-            metadata = file.metadata() or {}
+            header = file.metadata() or {}
             tensors = {name: file.get_tensor(name).clone() for name in file.keys()}  # noqa: SIM118
-        text = metadata.get("ktg_fast", f'{{"format": {FORMAT}}}')
-        notes = json.loads(text)
+        text = header.get("ktg_fast", f'{{"format": {FORMAT}}}')
+        metadata = json.loads(text)
     except (safetensors.SafetensorError, json.JSONDecodeError, OSError) as error:
         raise DamagedFile(f"{path}: is not a whole safetensors file ({first_line(error)})") from error
-    if _CHECKSUM in metadata and metadata[_CHECKSUM] != _checksum(tensors, text):
+    if _CHECKSUM in header and header[_CHECKSUM] != _checksum(tensors, text):
         raise DamagedFile(f"{path}: is damaged (its content does not match {_CHECKSUM} in its metadata)")
-    check_format(notes.pop("format", None) if isinstance(notes, dict) else None, path)
-    return tensors, notes
+    check_format(metadata.pop("format", None) if isinstance(metadata, dict) else None, path)
+    return tensors, metadata
 
 
 def read_weights(path: Path) -> tuple[State, dict[str, Any]]:
-    """A state dict from a safetensors or torch.save file, and our notes on it if we wrote it."""
+    """A state dict from a safetensors or torch.save file, and our metadata on it if we wrote it."""
     if not path.is_file() or not os.access(path, os.R_OK):
         raise InputError(f"{path}: no such weights file, or not readable; paths are relative to the graph file")
     with path.open("rb") as file:  # a link, as in Hugging Face's cache, can lead to a name with no suffix

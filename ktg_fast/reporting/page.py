@@ -8,9 +8,9 @@ from ..errors import InputError
 from ..files import PathLike, write_file
 from ..jobs import read_job
 from .canvas import styled
-from .of_comparison import comparison_sections
-from .of_run import run_sections
-from .of_search import search_sections
+from .comparison_report import comparison_sections
+from .run_report import run_sections
+from .search_report import search_sections
 
 _KINDS = {
     "train": ("Run", run_sections),

@@ -12,7 +12,7 @@ from ..files import PathLike
 from ..graph.lookup import GraphLike
 from ..training.events import Callback
 from ..training.settings import Settings, SettingsLike, settings_from
-from .plan import Models, Plan, SpaceLike
+from .request import Models, SearchRequest, SpaceLike
 from .scale_out import local_workers, on_device, run_on_dask, worker_devices
 from .standings import SearchResult, status
 from .storage import Storage
@@ -57,17 +57,17 @@ def search(
     chosen, strategy = divided_options(settings, options)
     if dask and workers:
         raise InputError("--dask runs one worker on each of the cluster's; leave --workers out")
-    plan = Plan(data, chosen, strategy, space, nodes, target, models, first, allow_code)
+    request = SearchRequest(data, chosen, strategy, space, nodes, target, models, first, allow_code)
     store = Storage(folder, storage)
     devices = ["cpu"] if dask else worker_devices(chosen.device, workers)
-    worker = Worker(on_device(plan, devices[0]), folder, store, callbacks)
+    worker = Worker(on_device(request, devices[0]), folder, store, callbacks)
     with worker.setup.running():
         if dask:
             source = worker.setup.data.name if isinstance(data, str | os.PathLike) else data
             known = [_anchored(graph) for graph in first]
-            run_on_dask(dask, replace(plan, data=source, space=_anchored(space), first=known), worker, store)
+            run_on_dask(dask, replace(request, data=source, space=_anchored(space), first=known), worker, store)
         else:
-            with local_workers(plan, folder, store, devices[1:]):
+            with local_workers(request, folder, store, devices[1:]):
                 worker.run()
     result = status(folder)
     worker.setup.emit(result.progress)

@@ -16,7 +16,7 @@ from ..training.fitting import Fitted, Run, fit
 from ..training.scheduler import Task, drive_one
 from ..training.settings import SettingsLike, settings_from
 from ..training.stages import teachers_for
-from .plan import Models, Plan, SpaceLike
+from .request import Models, SearchRequest, SpaceLike
 from .strategy import Strategy
 
 
@@ -50,8 +50,8 @@ class Objective:
         **overrides: Any,
     ) -> None:
         strategy = Strategy.from_dict({"validation": validation})
-        plan = Plan(data, settings_from(settings, overrides), strategy, space, nodes, target, models, (), allow_code)
-        self._setup, self.space, _ = plan.prepare(None, callbacks)
+        request = SearchRequest(data, settings_from(settings, overrides), strategy, space, nodes, target, models, (), allow_code)
+        self._setup, self.space, _ = request.prepare(None, callbacks)
         self._one_at_a_time = threading.Lock()
 
     def __call__(self, trial: optuna.Trial) -> float:

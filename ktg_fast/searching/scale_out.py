@@ -25,7 +25,7 @@ from ..lease import anyone_alive
 from ..loss.custom import EDGE_LOSSES, PENALTIES
 from ..models.registry import MODELS
 from ..training.settings import Settings
-from .plan import Plan
+from .request import SearchRequest
 from .standings import status
 from .storage import Storage
 from .worker import Worker
@@ -39,11 +39,11 @@ _CHILD = "from ktg_fast.searching.scale_out import child_main; child_main()"
 
 
 class Assignment:
-    """A plan for another process. It is opaque, so that Dask's logs never show the storage's password."""
+    """A request for another process. It is opaque, so that Dask's logs never show the storage's password."""
 
-    def __init__(self, plan: Plan, folder: Path, storage: Storage) -> None:
+    def __init__(self, request: SearchRequest, folder: Path, storage: Storage) -> None:
         self._registered = cloudpickle.dumps(REGISTRIES)
-        self._job = cloudpickle.dumps((plan, folder.resolve(), storage))
+        self._job = cloudpickle.dumps((request, folder.resolve(), storage))
 
     def carry_out(self, wait_for_stop: Callable[[], object]) -> None:
         for registry, entries in zip(REGISTRIES, cloudpickle.loads(self._registered), strict=True):
@@ -59,8 +59,8 @@ class Assignment:
             worker.run()
 
 
-def on_device(plan: Plan, device: str) -> Plan:
-    return replace(plan, settings=Settings.from_dict(plan.settings.to_dict() | {"device": device}))
+def on_device(request: SearchRequest, device: str) -> SearchRequest:
+    return replace(request, settings=Settings.from_dict(request.settings.to_dict() | {"device": device}))
 
 
 def worker_devices(device: str, workers: int | None) -> list[str]:
@@ -84,7 +84,7 @@ def child_main() -> None:
 
 
 @contextmanager
-def local_workers(plan: Plan, folder: Path, storage: Storage, devices: Sequence[str]) -> Iterator[None]:
+def local_workers(request: SearchRequest, folder: Path, storage: Storage, devices: Sequence[str]) -> Iterator[None]:
     """If one of these dies, the others take over its trials."""
     threads = max(1, core_count() // (len(devices) + 1))
     environment = os.environ | {
@@ -97,7 +97,7 @@ def local_workers(plan: Plan, folder: Path, storage: Storage, devices: Sequence[
     try:
         for child, device in zip(children, devices, strict=True):
             assert child.stdin is not None
-            cloudpickle.dump(Assignment(on_device(plan, device), folder, storage), child.stdin)
+            cloudpickle.dump(Assignment(on_device(request, device), folder, storage), child.stdin)
             child.stdin.flush()
         yield
     finally:
@@ -144,7 +144,7 @@ def _keep_busy(client: Any, worker: Worker, task: tuple[Any, ...]) -> None:
     raise Interrupted
 
 
-def run_on_dask(address: str, plan: Plan, worker: Worker, storage: Storage) -> None:
+def run_on_dask(address: str, request: SearchRequest, worker: Worker, storage: Storage) -> None:
     """`worker` has checked the job here, and runs no trials itself. Every Dask worker must see the folder and data."""
     distributed, folder = import_extra("distributed", "dask"), worker.folder.resolve()
     try:
@@ -158,7 +158,7 @@ def run_on_dask(address: str, plan: Plan, worker: Worker, storage: Storage) -> N
         if not all(client.run(os.path.exists, str(folder / JOB)).values()):
             raise InputError(f"--dask: not every worker sees {worker.folder}; put --out on a shared file system")
         with holding(lock_in(lock.parent, lock.name)):
-            _keep_busy(client, worker, (_on_dask_worker, Assignment(plan, folder, storage), lock))
+            _keep_busy(client, worker, (_on_dask_worker, Assignment(request, folder, storage), lock))
     finally:
         lock.unlink(missing_ok=True)
         deadline = time.monotonic() + _SAVING

@@ -22,7 +22,7 @@ from ..training.scheduler import Task, drive, pause, waited
 from ..training.stages import teachers_for
 from .draws import Draws
 from .ledger import Claim, GiveWay, Ledger
-from .plan import Plan, search_identity
+from .request import SearchRequest, search_identity
 from .storage import Storage
 from .strategy import PAPER_TRIALS
 from .studies import TakenOver, new_name
@@ -35,14 +35,14 @@ _PUBLISH_SHARE = 0.02
 
 
 class Worker:
-    def __init__(self, plan: Plan, folder: Path, storage: Storage, callbacks: Sequence[Callback] = ()) -> None:
+    def __init__(self, request: SearchRequest, folder: Path, storage: Storage, callbacks: Sequence[Callback] = ()) -> None:
         """Check the whole job, and record it in `folder` or match it with the record there."""
         self._callbacks = callbacks
         self._from_callback: Exception | None = None
-        self.setup, space, first = plan.prepare(folder / "teachers", [self._emit])
+        self.setup, space, first = request.prepare(folder / "teachers", [self._emit])
         settings = self.setup.settings
-        self.strategy = plan.strategy.model_copy(
-            update={"trials": plan.strategy.trials or PAPER_TRIALS[settings.recipe]}
+        self.strategy = request.strategy.model_copy(
+            update={"trials": request.strategy.trials or PAPER_TRIALS[settings.recipe]}
         )
         self.limit = self.setup.limit(self.strategy.parallel, space.possible_nodes(), len(space.nodes))
         self.folder, self._storage, self._draws = folder, storage, Draws(space, settings.seed, first)

@@ -15,7 +15,7 @@ from ..jobs import read_job
 from ..models.weights import read_tensors
 from .events import Callback
 from .inheritance import inherited
-from .node_models import OwnModels
+from .node_models import CustomModels
 from .records import TrainResult, finished_run, weights_path
 from .scheduler import drive_one
 from .settings import SettingsLike, settings_from
@@ -29,7 +29,7 @@ def train(
     out: PathLike = "runs/train",
     settings: SettingsLike = None,
     *,
-    models: OwnModels | None = None,
+    models: CustomModels | None = None,
     callbacks: Sequence[Callback] = (),
     allow_code: bool = False,
     **overrides: Any,

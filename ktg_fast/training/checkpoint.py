@@ -38,14 +38,14 @@ class Checkpoint:
         for path in (self.newest, self.previous):
             if path.exists():
                 try:
-                    tensors, notes = read_tensors(path)
+                    tensors, metadata = read_tensors(path)
                 except DamagedFile as error:
                     damage = error
                     continue
                 if damage:
                     log.warning("%s; continuing from the checkpoint before it", damage)
                     self.newest.unlink()  # or the next save would keep it in place of the good one
-                return Snapshot(notes["step"], notes["history"], tensors)
+                return Snapshot(metadata["step"], metadata["history"], tensors)
         if damage:
             raise DamagedFile(f"{damage}; delete it to train this run again from its start")
         return None

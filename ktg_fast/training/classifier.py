@@ -22,7 +22,7 @@ from ..jobs import read_job
 from ..loss.closed_forms import ensemble_logits
 from ..models import Network
 from ..models.weights import fitted, read_tensors, write_tensors
-from .node_models import Blueprints, OwnModels
+from .node_models import Blueprints, CustomModels
 from .records import finished_run, weights_path
 
 _BATCH_PIXELS = 1 << 18
@@ -31,11 +31,11 @@ _BATCH_PIXELS = 1 << 18
 class Classifier(nn.Module):
     """Maps pixels in [0, 1], of shape [B, *shape], to logits. Each member's normalisation is inside."""
 
-    def __init__(self, members: Mapping[str, Network], notes: Mapping[str, dict[str, Any]], combine: str) -> None:
+    def __init__(self, members: Mapping[str, Network], metadata: Mapping[str, dict[str, Any]], combine: str) -> None:
         super().__init__()
         self.members = nn.ModuleList(members.values())
-        self.notes, self.combine = dict(notes), combine
-        first = next(iter(notes.values()))
+        self.metadata, self.combine = dict(metadata), combine
+        first = next(iter(metadata.values()))
         self.classes: list[str] = first["classes"]
         self.shape: tuple[int, int, int] = tuple(first["shape"])
         self._augmentation = Augmentation("crop" if first["crop"] < 1 else "none", flip=False)
@@ -52,7 +52,7 @@ class Classifier(nn.Module):
         *,
         device: str = "auto",
         precision: str = "fp32",
-        models: OwnModels | None = None,
+        models: CustomModels | None = None,
         allow_code: bool = False,
     ) -> "Classifier":
         """`node` is a node's name or "ensemble", and defaults to the run's target."""
@@ -67,16 +67,16 @@ class Classifier(nn.Module):
         members, described, own = {}, {}, False
         for name in ensemble["members"] if node == ENSEMBLE else [node]:
             path = weights_path(folder, name)
-            state, notes = read_tensors(path)
-            blueprint = blueprints.of(name, Node(model=notes["model"]))
-            own |= blueprint.own
-            module = blueprint.build(len(notes["classes"]), tuple(notes["shape"]), fetch=False)
+            state, metadata = read_tensors(path)
+            blueprint = blueprints.of(name, Node(model=metadata["model"]))
+            own |= blueprint.custom
+            module = blueprint.build(len(metadata["classes"]), tuple(metadata["shape"]), fetch=False)
             module.load_state_dict(fitted(state, module.state_dict(), path))
-            members[name], described[name] = Network(module, (notes["mean"], notes["std"]), blueprint.colour), notes
+            members[name], described[name] = Network(module, (metadata["mean"], metadata["std"]), blueprint.colour), metadata
         classifier = cls(members, described, ensemble["combine"]).eval().to(pick_device(device))
         classifier.precision = pick_precision(precision, pick_device(device))
         classifier._job = read_job(folder)
-        if not own:  # an own model may need contiguous tensors
+        if not own:  # a custom model may need contiguous tensors
             classifier._layout = torch.channels_last
         return classifier
 
@@ -141,25 +141,25 @@ class Classifier(nn.Module):
     def export(self, path: PathLike) -> None:
         """Write .safetensors or .onnx. Class names and preprocessing go in the file's metadata, under `ktg_fast`."""
         file = Path(path)
-        common = {"classes": self.classes, "shape": self.shape, "crop": next(iter(self.notes.values()))["crop"]}
+        common = {"classes": self.classes, "shape": self.shape, "crop": next(iter(self.metadata.values()))["crop"]}
         if file.suffix.lower() == ".onnx":
             self._export_onnx(file, common | {"mean": [0.0], "std": [1.0]})
         elif file.suffix.lower() != ".safetensors":
             raise InputError(f"{file}: end the name in .safetensors or .onnx")
         elif len(self.members) == 1:
-            write_tensors(file, self._states()[0], next(iter(self.notes.values())))
+            write_tensors(file, self._states()[0], next(iter(self.metadata.values())))
         else:
-            named = zip(self.notes, self._states(), strict=True)
+            named = zip(self.metadata, self._states(), strict=True)
             tensors = {f"{name}/{key}": value for name, state in named for key, value in state.items()}
             members = {
-                name: {key: notes[key] for key in ("model", "mean", "std")} for name, notes in self.notes.items()
+                name: {key: metadata[key] for key in ("model", "mean", "std")} for name, metadata in self.metadata.items()
             }
             write_tensors(file, tensors, common | {"members": members, "combine": self.combine})
 
     def _states(self) -> Sequence[dict[str, Tensor]]:
         return [member.get_submodule("module").state_dict() for member in self.members]
 
-    def _export_onnx(self, file: Path, notes: dict[str, Any]) -> None:
+    def _export_onnx(self, file: Path, metadata: dict[str, Any]) -> None:
         import_extra("onnxscript", "onnx")
         from google.protobuf.message import EncodeError
 
@@ -187,7 +187,7 @@ class Classifier(nn.Module):
         assert program is not None
         for node in program.model.graph.all_nodes():
             node.metadata_props.clear()  # stack traces, with this machine's paths
-        program.model.metadata_props["ktg_fast"] = json.dumps({"format": FORMAT, **notes})
+        program.model.metadata_props["ktg_fast"] = json.dumps({"format": FORMAT, **metadata})
         try:
             content = program.model_proto.SerializeToString()
         except (EncodeError, ValueError) as error:  # the graph and its constants count too

@@ -23,7 +23,7 @@ from .api import check_graph
 from .events import Callback, ComparisonProgress
 from .gains import Comparison, has_ended, run_folder
 from .inheritance import inherited
-from .node_models import OwnModels
+from .node_models import CustomModels
 from .scheduler import Task, drive
 from .settings import SettingsLike, settings_from
 from .setup import Setup
@@ -35,7 +35,7 @@ MAX_SEEDS = 1000
 
 
 def baselines_for(graph: Graph) -> dict[str, Graph]:
-    """Training alone, distillation and mutual learning with the graph's own models. A lone node gets a twin."""
+    """Training alone, distillation and mutual learning with the graph's custom models. A lone node gets a twin."""
     last = dict(in_order(graph))[""]
     nodes = {name: node.model_copy(update={"stage": None, "penalty": None}) for name, node in last.nodes.items()}
     targets = list(graph.members) if graph.target == ENSEMBLE else [graph.target]
@@ -86,7 +86,7 @@ def compare(
     seeds: int = 5,
     baselines: bool = True,
     parallel: int | None = None,
-    models: OwnModels | None = None,
+    models: CustomModels | None = None,
     callbacks: Sequence[Callback] = (),
     allow_code: bool = False,
     **overrides: Any,

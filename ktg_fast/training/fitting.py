@@ -12,7 +12,7 @@ from torch import Tensor
 
 from ..data.feed import Fill
 from ..engine import Event, Lane, Slot
-from ..engine.front import STEPS_AHEAD
+from ..engine.engine import STEPS_AHEAD
 from ..errors import Interrupted
 from ..graph import ENSEMBLE, Graph
 from ..hardware import memory_errors_alike
@@ -132,7 +132,7 @@ class _Fitting:
         return Fitted(self.history, weights, self.evaluation.predictions)
 
     def _rates(self, step: int) -> list[float]:
-        return [options.rate(step, self.per_epoch, self.last_epoch) for options in self.options]
+        return [options.lr_at(step, self.per_epoch, self.last_epoch) for options in self.options]
 
     def _train(self, epoch: int) -> Task[None]:
         steps = self.per_epoch * self.last_epoch
@@ -196,9 +196,9 @@ class _Fitting:
         yield from self._join()
         started, tensors = time.monotonic(), {"readings": self.readings}
         for n, slot in enumerate(self.lane.slots):
-            if slot.updater:
+            if slot.optimizer:
                 tensors |= {f"{n}/weights/{key}": value for key, value in slot.weights().items()}
-                tensors |= {f"{n}/optimizer/{key}": value for key, value in slot.updater.state().items()}
+                tensors |= {f"{n}/optimizer/{key}": value for key, value in slot.optimizer.state().items()}
         snapshot = Snapshot(self.step, [asdict(epoch) for epoch in self.history], _copied(tensors))
         yield from waited(self.setup.background(self.checkpoint.write, snapshot, time.monotonic() - started))
 

@@ -20,7 +20,7 @@ from ..models.blueprint import Shape, Statistics
 from ..models.weights import State, fitted, read_weights
 
 log = logging.getLogger(__name__)
-OwnModels = Mapping[str, Factory | nn.Module]
+CustomModels = Mapping[str, Factory | nn.Module]
 _KEPT_STATES = 32
 
 
@@ -43,7 +43,7 @@ def state_digest(state: State) -> str:
 class Blueprints:
     """`own` models are looked up by the node's name, and then by its `model`."""
 
-    def __init__(self, own: OwnModels | None, allow_code: bool) -> None:
+    def __init__(self, own: CustomModels | None, allow_code: bool) -> None:
         self.own = dict(own or {})
         self._named = functools.cache(functools.partial(blueprint_for, allow_code=allow_code))
         self._own = {key: _own_blueprint(key, model) for key, model in self.own.items()}
@@ -65,7 +65,7 @@ class Blueprints:
 
 
 def _own_blueprint(key: str, model: Factory | nn.Module) -> Blueprint:
-    return Blueprint(key, (lambda: copy.deepcopy(model).cpu()) if isinstance(model, nn.Module) else model, own=True)
+    return Blueprint(key, (lambda: copy.deepcopy(model).cpu()) if isinstance(model, nn.Module) else model, custom=True)
 
 
 @dataclass(frozen=True, eq=False)
@@ -130,7 +130,7 @@ class NodeModels:
             return Network(blueprint.build(len(self._classes), self._shape, fetch=False), normalize, blueprint.colour)
 
         template = build()
-        if blueprint.own and set(map(id, template.parameters())) & set(map(id, build().parameters())):
+        if blueprint.custom and set(map(id, template.parameters())) & set(map(id, build().parameters())):
             raise InputError(f'model "{blueprint.name}": the factory must build a new module each time it is called')
         example = torch.rand(2, *self._shape, generator=torch.Generator().manual_seed(0))
         try:

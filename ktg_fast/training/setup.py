@@ -18,7 +18,7 @@ from ..engine import Batches, Executor, SlotPool, SlotSpec, executor_for
 from ..engine.compiling import interruptible, pays_to_compile
 from ..engine.cuda import STREAMS
 from ..engine.pool import slot_specs
-from ..engine.updater import Updater
+from ..engine.optimizer import NodeOptimizer
 from ..errors import InputError
 from ..files import cache_folder, digest, file_digest
 from ..graph import Graph, Node, Optimization
@@ -26,7 +26,7 @@ from ..hardware import core_count, exact_fp32, free_memory, pick_device, pick_pr
 from ..loss import GraphLoss
 from ..seeding import derive_seed
 from .events import Callback
-from .node_models import Blueprints, NodeModel, NodeModels, OwnModels, about, state_digest
+from .node_models import Blueprints, NodeModel, NodeModels, CustomModels, about, state_digest
 from .scheduler import Limit, stopping_on_signals
 from .settings import OF_THE_MACHINE, Settings
 
@@ -48,7 +48,7 @@ class Setup:
         settings: Settings,
         nodes: Iterable[tuple[str, Node]],
         *,
-        models: OwnModels | None = None,
+        models: CustomModels | None = None,
         allow_code: bool = False,
         validation: float | None = None,
         alone: Graph | None = None,
@@ -124,7 +124,7 @@ class Setup:
     def optimization(self, name: str, node: Node) -> Optimization:
         options = self.settings.overridden_by(node.training)
         if options.lr is None and self.models.blueprints.of(name, node).pretrained:
-            return options.model_copy(update={"lr": options.base_rate * _FINE_TUNING})
+            return options.model_copy(update={"lr": options.base_lr * _FINE_TUNING})
         return options
 
     def specs(self, graph: Graph) -> tuple[list[NodeModel], list[SlotSpec]]:
@@ -152,7 +152,7 @@ class Setup:
             if node.weights:
                 self.models.stored(model, node.weights)
             if trains:
-                Updater(
+                NodeOptimizer(
                     [torch.zeros(2, 2) for p in model.template.parameters() if p.requires_grad][:1],
                     self.optimization(name, node),
                 )
@@ -167,7 +167,7 @@ class Setup:
         identity["model"] = model.blueprint.name
         if node.weights:
             identity["weights"] = file_digest(node.weights)
-        if model.blueprint.own:
+        if model.blueprint.custom:
             identity["code"] = model.traits.fingerprint
             identity["starting weights"] = state_digest(self.models.fresh(model, 0))
         return identity

@@ -29,7 +29,7 @@ Models = Sequence[str] | Mapping[str, Factory]
 
 
 @dataclass(frozen=True)
-class Plan:
+class SearchRequest:
     """It is sent to other processes, so it holds descriptions and not device memory."""
 
     data: DataLike

@@ -1,30 +1,25 @@
 """`Engine`: the training step, for callers who bring their own modules and batches."""
 
-import logging
-import weakref
-from collections import deque
 from collections.abc import Mapping, Sequence
-from contextlib import suppress
+from contextlib import ExitStack, suppress
 from typing import Any, Self
 
 import torch
 from torch import Tensor, nn
 
-from ..data.feed import Fill
-from ..errors import InputError, unknown
-from ..graph import Graph, Optimization
+from ..data import Fill
+from ..errors import InputError, naming, unknown
+from ..graph import ENSEMBLE, Graph, Optimization
 from ..hardware import exact_fp32, pick_device, pick_precision
 from ..loss.module import check_label_range
 from ..models import Network, probe
 from ..seeding import derive_seed
 from .devices import executor_for
-from .executor import Event, Executor
-from .lane import Lane, filling
-from .pool import explain_slowness, slot_specs
-from .slot import Batches, Slot
-
-log = logging.getLogger(__name__)
-STEPS_AHEAD = 4
+from .executor import Executor
+from .lane import filling
+from .plan import ProbedModel, compile_plan
+from .pool import SlotPool
+from .slot import Batches
 
 
 class Engine:
@@ -44,6 +39,7 @@ class Engine:
         precision: str = "auto",
         seed: int = 0,
         verify: bool = True,
+        allow_code: bool = False,
         executor: Executor | None = None,
     ) -> None:
         modules = _by_name(graph, modules)
@@ -52,35 +48,27 @@ class Engine:
         self.device = executor.device if executor else pick_device(device)
         self.graph, self._seed, self._steps = graph, seed, 0
         common = Optimization.from_dict(optimization)
-        self._options = {name: common.overridden_by(node.training) for name, node in graph.nodes.items()}
+        options = {name: common.overridden_by(node.training) for name, node in graph.nodes.items()} | {ENSEMBLE: common}
         size, chosen = len(example), pick_precision(precision, self.device)
         self._batches = Batches(tuple(example.shape[1:]), size, size, chosen, example.dtype)
 
-        networks, models = {name: Network(module).moved_to(self.device) for name, module in modules.items()}, {}
-        for name, node in graph.nodes.items():
-            try:
-                traits = probe(networks[name], example[:2].to(self.device), node.layer)
-            except InputError as error:
-                raise InputError(f'node "{name}": {error}') from error
-            models[name] = f'node "{name}"', name, traits
-        counts = {name: traits.classes for name, (_, _, traits) in models.items()}
+        two = example[:2].to(self.device)
+        models = {name: _probed(name, modules[name], node.layer, two) for name, node in graph.nodes.items()}
+        counts = {name: model.traits.classes for name, model in models.items()}
         if len(set(counts.values())) > 1:
             raise InputError(f"the nodes' class counts differ: {counts}")
         self._classes = counts[graph.names[0]]
-        specs = slot_specs(graph, models, self._options)
-        executor = executor or executor_for(self.device, chosen, specs, compiles=False, verify=verify)
+        plan = compile_plan(graph, models, options, size, self.device, allow_code=allow_code)
+        executor = executor or executor_for(self.device, chosen, plan.slots, compiles=False, verify=verify)
+        self._open = ExitStack()
         with exact_fp32(chosen):
-            slots = [
-                Slot(s, networks[n], self._batches, executor, True) for n, s in zip(graph.names, specs, strict=True)
-            ]
-        for reason in filter(None, (explain_slowness(slot, executor) for slot in slots)):
-            log.warning("%s", reason)
-        self._lane = Lane(graph, slots, executor, common.label_smoothing)
-        self._give_streams_back = weakref.finalize(self, self._lane.close)
-        self._readings = torch.zeros(self._lane.width, device=self.device)
-        self._in_flight: deque[tuple[Event, Fill]] = deque()  # each keeps its batch alive
+            self._lane = self._open.enter_context(SlotPool(executor, self._batches, borrowed=True).lane(plan, seed))[0]
+        self.terms = self._lane.terms.losses if self._lane.terms else nn.ModuleList()
+        self._metrics = torch.zeros(self._lane.width, device=self.device)
 
-    def step(self, inputs: Tensor, labels: Tensor, progress: float = 1.0, lr_scale: float = 1.0) -> None:
+    def step(
+        self, inputs: Tensor, labels: Tensor, progress: float = 1.0, lr_scale: float = 1.0, indices: Tensor | None = None
+    ) -> None:
         """One update of every trained node. Each node's learning rate is its own times `lr_scale`."""
         size = self._batches.size
         if inputs.shape != (size, *self._batches.sample) or labels.shape != (size,) or labels.is_floating_point():
@@ -91,17 +79,18 @@ class Engine:
         if not 0 <= progress <= 1:
             raise InputError(f"progress runs from 0 to 1, not {progress}")
         check_label_range(labels, self._classes)
-        rates = [options.base_rate * lr_scale for options in self._options.values()]
-        seeds = [derive_seed(self._seed, node, self._steps) for node in range(len(rates))]
+        if indices is None and self._lane.terms and self._lane.terms.reads_indices:
+            raise InputError("a loss takes each sample's place in the data; pass `indices=`")
+        lrs = [options.base_lr * lr_scale for options in self._lane.plan.optimization]
+        seeds = [derive_seed(self._seed, node, self._steps) for node in range(len(lrs))]
         self._steps += 1
-        fill = self._staged(inputs, labels)
         with exact_fp32(self._batches.precision):
-            self._keep(self._lane.step(fill, progress, rates, seeds, self._readings), fill)
+            self._lane.step(self._staged(inputs, labels, indices), progress, lrs, seeds, self._metrics)
 
     def losses(self) -> Tensor:
         """The last step's loss on each edge, in file order."""
         self.wait()
-        return self._readings[: len(self.graph.edges)].clone()
+        return self._metrics[: len(self.graph.edges)].clone()
 
     def predict(self, inputs: Tensor) -> Tensor:
         """Every node's logits in evaluation mode, [N, n, C], for any number n of samples."""
@@ -110,21 +99,19 @@ class Engine:
         logits = [torch.empty(len(inputs), self._classes, device=self.device) for _ in self.graph.nodes]
         for start in range(0, len(inputs), self._batches.size):
             part = slice(start, start + self._batches.size)
-            fill = self._staged(inputs[part], None)
             with exact_fp32(self._batches.precision):
-                self._keep(self._lane.evaluate(fill, {node: out[part] for node, out in enumerate(logits)}), fill)
+                self._lane.evaluate(self._staged(inputs[part]), {node: out[part] for node, out in enumerate(logits)})
         self.wait()
         return torch.stack(logits)
 
     def wait(self) -> None:
         self._lane.join().result()
-        self._in_flight.clear()
 
     def close(self) -> None:
         try:
             self.wait()
         finally:
-            self._give_streams_back()
+            self._open.close()
 
     def __enter__(self) -> Self:
         return self
@@ -133,18 +120,19 @@ class Engine:
         with suppress(*((Exception,) if kind else ())):
             self.close()
 
-    def _staged(self, inputs: Tensor, labels: Tensor | None) -> Fill:
+    def _staged(self, *tensors: Tensor | None) -> Fill:
         """Take copies now, so that the caller may reuse its tensors at once."""
-        inputs = inputs.detach().to(self.device, copy=True)
-        labels = None if labels is None else labels.to(self.device, copy=True)
+        if backlog := self._lane.backlog():
+            backlog.result()
+        copies: Any = [None if x is None else x.detach().to(self.device, copy=True) for x in tensors]
         self._lane.stream.follow_caller()
-        return filling(inputs, labels)
+        return filling(*copies)
 
-    def _keep(self, event: Event, fill: Fill) -> None:
-        self._in_flight.append((event, fill))
-        if len(self._in_flight) > STEPS_AHEAD:
-            self._in_flight[0][0].result()
-            self._in_flight.popleft()
+
+def _probed(name: str, module: nn.Module, layer: str | None, example: Tensor) -> ProbedModel:
+    network = Network(module).moved_to(example.device)
+    with naming(f'node "{name}"'):
+        return ProbedModel(f'node "{name}"', probe(network, example, layer), network, example, lambda: network)
 
 
 def _by_name(graph: Graph, modules: Mapping[str, nn.Module] | Sequence[nn.Module]) -> dict[str, nn.Module]:

@@ -1,4 +1,4 @@
-"""What an epoch's readings mean. A row is one step: each edge's loss, then each node's and the ensemble's accuracy."""
+"""What an epoch's metrics mean. A row is one step: each edge's loss, then each node's and the ensemble's accuracy."""
 
 import torch
 from torch import Tensor
@@ -14,9 +14,9 @@ def diverged(name: str, epoch: int, what: str) -> DivergedError:
     )
 
 
-def check_finite(graph: Graph, readings: Tensor, epoch: int) -> None:
+def check_finite(graph: Graph, metrics: Tensor, epoch: int) -> None:
     """NaN soon spreads along the edges, so blame the node that touches most of the edges that had it first."""
-    broken = ~readings[:, : len(graph.edges)].isfinite()
+    broken = ~metrics[:, : len(graph.edges)].isfinite()
     if not broken.any():
         return
     first = broken[broken.any(1)][0].tolist()
@@ -29,12 +29,12 @@ def check_finite(graph: Graph, readings: Tensor, epoch: int) -> None:
     raise diverged(max(suspects, key=guilt, default=ENSEMBLE), epoch, "loss is")
 
 
-def train_accuracy(graph: Graph, readings: Tensor) -> dict[str, float]:
-    return dict(zip(graph.names, readings[:, len(graph.edges) : -1].mean(0).tolist(), strict=True))
+def train_accuracy(graph: Graph, metrics: Tensor) -> dict[str, float]:
+    return dict(zip(graph.names, metrics[:, len(graph.edges) : -1].mean(0).tolist(), strict=True))
 
 
-def mean_gates(graph: Graph, readings: Tensor, progress: Tensor) -> list[float]:
-    hits = dict(zip((*graph.names, ENSEMBLE), readings[:, len(graph.edges) :].T, strict=True))
+def mean_gates(graph: Graph, metrics: Tensor, progress: Tensor) -> list[float]:
+    hits = dict(zip((*graph.names, ENSEMBLE), metrics[:, len(graph.edges) :].T, strict=True))
     gating = Gating([(1, GATES[edge.gate]) for edge in graph.edges], "cpu")
     gates = torch.stack(list(map(gating, progress)), 1) if gating.schedules else gating(progress[:, None]).T
     return [

@@ -126,7 +126,7 @@ def _attention(graph: Graph, path: Path) -> Section | None:
     from ..models.weights import DamagedFile, read_tensors
 
     try:
-        stored, notes = read_tensors(path)
+        stored, metadata = read_tensors(path)
     except DamagedFile as error:
         return Section("Attention maps", f"{str(error).replace(str(path), path.name)}.")
     maps = {name: stored[f"maps/{k}"].numpy() for k, name in enumerate(graph.names) if f"maps/{k}" in stored}
@@ -152,7 +152,7 @@ def _attention(graph: Graph, path: Path) -> Section | None:
     axes = figure.subplots()
     mosaic = (255 * np.hstack(list(np.hstack(list(framed))))).astype(np.uint8)
     axes.imshow(mosaic, extent=(-0.5, len(tiles) - 0.5, len(rows) - 0.5, -0.5), interpolation="none")
-    axes.set_xticks(range(len(tiles)), [shortened(label, 14) for label in notes["labels"]], size=8)
+    axes.set_xticks(range(len(tiles)), [shortened(label, 14) for label in metadata["labels"]], size=8)
     axes.set_yticks(range(len(rows)), map(shortened, ["image", *maps]))
     axes.tick_params(length=0, labeltop=True, labelbottom=False)
     axes.set_frame_on(False)

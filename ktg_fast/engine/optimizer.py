@@ -40,19 +40,19 @@ def optimizer_arguments(options: Optimization) -> dict[str, Any]:
     return {key: value for key, value in common.items() if key in accepted} | options.optimizer_options
 
 
-class Updater:
+class NodeOptimizer:
     def __init__(self, parameters: Sequence[Tensor], options: Optimization) -> None:
         if not parameters:
             raise InputError("has no parameters that require gradients, so it cannot be trained")
         name = self._name = options.optimizer
         self.parameters, self._arguments = list(parameters), optimizer_arguments(options)
         self.replayable = name in _FUSED_STATE and set(options.optimizer_options) <= {"betas", "eps"}
-        self._rate, self._last_rate = torch.zeros((), dtype=torch.float32, device=parameters[0].device), 0.0
+        self._lr, self._last_lr = torch.zeros((), dtype=torch.float32, device=parameters[0].device), 0.0
         if self.replayable:
             # Only the fused forms read a tensor's rate on the device.
-            capturable = {"capturable": True} if name != "sgd" and self._rate.is_cuda else {}
-            self._arguments |= {"fused": True, "lr": self._rate, **capturable}
-        self.optimizer = self._build()
+            capturable = {"capturable": True} if name != "sgd" and self._lr.is_cuda else {}
+            self._arguments |= {"fused": True, "lr": self._lr, **capturable}
+        self.inner = self._build()
 
     def _build(self) -> torch.optim.Optimizer:
         try:
@@ -64,25 +64,25 @@ class Updater:
         for parameter in self.parameters if self.replayable else ():
             optimizer.state[parameter] = {key: torch.zeros_like(parameter) for key in _FUSED_STATE[self._name]}
             if self._name != "sgd":
-                optimizer.state[parameter]["step"] = torch.zeros_like(self._rate)
+                optimizer.state[parameter]["step"] = torch.zeros_like(self._lr)
         return optimizer
 
-    def set_rate(self, rate: float) -> None:
+    def set_lr(self, lr: float) -> None:
         if not self.replayable:
-            self.optimizer.param_groups[0]["lr"] = rate
-        elif rate != self._last_rate:
-            self._rate.fill_(rate)
-            self._last_rate = rate
+            self.inner.param_groups[0]["lr"] = lr
+        elif lr != self._last_lr:
+            self._lr.fill_(lr)
+            self._last_lr = lr
 
-    def clear_gradients(self) -> None:
+    def zero_grad(self) -> None:
         for parameter in self.parameters:
             parameter.grad = None
 
     def step(self) -> None:
-        self.optimizer.step()
+        self.inner.step()
 
     def state(self) -> dict[str, Tensor]:
-        states = (self.optimizer.state.get(parameter, {}) for parameter in self.parameters)
+        states = (self.inner.state.get(parameter, {}) for parameter in self.parameters)
         return {
             f"{i}.{key}": value for i, state in enumerate(states) for key, value in state.items() if value is not None
         }
@@ -97,7 +97,7 @@ class Updater:
                 for key, value in own.items():
                     value.copy_(saved[key])
             return
-        self.optimizer = self._build()
+        self.inner = self._build()
         if saved is not None:
             state: dict[int, dict[str, Tensor]] = {}
             for key, value in saved.items():
@@ -105,4 +105,4 @@ class Updater:
                 parameter = self.parameters[int(index)]
                 like = torch.empty_like(parameter, dtype=value.dtype) if value.shape == parameter.shape else None
                 state.setdefault(int(index), {})[name] = value if like is None else like.copy_(value)
-            self.optimizer.load_state_dict({**self.optimizer.state_dict(), "state": state})
+            self.inner.load_state_dict({**self.inner.state_dict(), "state": state})

@@ -1,0 +1,60 @@
+"""One run's unfused terms, with their parameters' optimizers."""
+
+from collections.abc import Mapping, Sequence
+
+import torch
+from torch import Tensor, nn
+
+from ..data import Batch
+from ..loss.custom import CustomLosses, NodeView
+from ..seeding import derive_seed, seeded
+from .optimizer import NodeOptimizer
+from .plan import StepPlan, dry_run
+
+
+class Terms:
+    def __init__(
+        self, plan: StepPlan, size: int, device: torch.device, seed: int, modules: Sequence[nn.Module], copies: bool
+    ) -> None:
+        """A registered module is trained in place unless the run `copies` it."""
+        built, self._optimizers = [], {}
+        for term in plan.terms:
+            with seeded(derive_seed(seed, "term", term.key)):
+                examples = plan.examples(size, device, modules if plan.reads_weights else ())
+                built.append(term.build(examples, copies).to(device))
+                if any(map(nn.parameter.is_lazy, built[-1].parameters())):
+                    dry_run(built[-1], term.views(examples))
+            if parameters := [parameter for parameter in built[-1].parameters() if parameter.requires_grad]:
+                self._optimizers[term] = NodeOptimizer(parameters, plan.optimization[term.nodes[-1]])
+        self.losses = CustomLosses(built)
+        self.reads_indices = any(term.reads_indices for term in built)
+
+    def total(self, views: Sequence[NodeView], batch: Batch, progress: Tensor, metrics: Tensor) -> Tensor:
+        """Each edge's loss also goes to its place in `metrics`."""
+        assert batch.labels is not None
+        values = self.losses(views, batch.labels, batch.indices, progress)
+        for built, value in zip(self.losses, values, strict=True):
+            if built.term.row is not None:
+                metrics[built.term.row] = value.detach()
+        return sum(values[1:], values[0])
+
+    def step(self, lrs: Sequence[float]) -> None:
+        """A term's parameters train as its destination's do."""
+        for term, optimizer in self._optimizers.items():
+            optimizer.set_lr(lrs[term.nodes[-1]])
+            optimizer.step()
+            optimizer.zero_grad()
+
+    def weights(self) -> dict[str, Tensor]:
+        modules = {built.term.key: built.function for built in self.losses if isinstance(built.function, nn.Module)}
+        return {f"{key}/{name}": x for key, module in modules.items() for name, x in module.state_dict().items()}
+
+    def optimizer_states(self) -> list[dict[str, Tensor]]:
+        return [optimizer.state() for optimizer in self._optimizers.values()]
+
+    @torch.no_grad()
+    def load(self, weights: Mapping[str, Tensor], optimizer_states: Sequence[Mapping[str, Tensor]]) -> None:
+        for name, tensor in self.weights().items():
+            tensor.copy_(weights.get(name, tensor))
+        for optimizer, state in zip(self._optimizers.values(), optimizer_states, strict=False):
+            optimizer.load(state)
