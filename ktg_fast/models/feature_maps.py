@@ -165,7 +165,7 @@ class FeatureMaps:
 
     @contextmanager
     def watching(self) -> Iterator[None]:
-        def noting(forward_features: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
+        def noting(forward_features: Any, *args: Any, **kwargs: Any) -> Any:
             features = forward_features(*args, **kwargs)
             self._backbone = set(self.grids)
             return features
