@@ -155,6 +155,11 @@ def test_tokens_that_are_dropped_in_training_are_no_grid(layer):
     assert tapped(module, (64, 64), layer)[0].map_size is None
 
 
+def test_tokens_in_the_order_of_their_windows_are_no_grid():
+    module = timm.create_model("hiera_tiny_224", num_classes=3, img_size=(64, 64), embed_dim=8, stages=(1, 1, 1, 1))
+    assert [tapped(module, (64, 64), layer)[0].map_size for layer in ("blocks.2", None)] == [None, (2, 2)]
+
+
 def test_a_model_with_no_map_trains_and_only_an_attention_edge_asks_for_a_layer(tmp_path):
     def rows(num_classes):
         """Nine tokens, which are not three by three patches."""

@@ -184,9 +184,15 @@ class FeatureMaps:
             self._flow.mark(output, self._bits.setdefault(name, 2 << len(self._bits)))
 
     def grid(self, name: str) -> Grid | None:
-        """The layer's grid, unless training drops some of its tokens."""
+        """The layer's grid, unless its tokens are out of order or training drops some."""
         shape = self._shapes[name]
-        return None if len(shape) == 3 and self._training_shapes.get(name, shape) != shape else self.grids[name]
+        if len(shape) == 3 and self._training_shapes.get(name, shape) != shape:
+            return None
+        if hasattr(self._module, "reroll") and name.startswith("blocks."):
+            # timm's Hiera orders its tokens by window, until the last stage has pooled each window to one token.
+            last = [size for layer, size in self._shapes.items() if layer.startswith("blocks.")][-1]
+            return self.grids[name] if shape[1] == last[1] else None
+        return self.grids[name]
 
     def leading_to(self, logits: Tensor) -> dict[str, Grid]:
         """The feature maps of more than one position that `logits` are made from, in order. A stage ends each size."""
