@@ -11,6 +11,7 @@ PARTS = [
     "loss.terms",
     "models",
     "reporting",
+    "resolving",
     "searching",
     "training",
 ]

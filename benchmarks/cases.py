@@ -5,9 +5,9 @@ import math
 import os
 
 from ktg_fast import Graph, Settings
-from ktg_fast.bench.contests import random_images
+from ktg_fast.bench.contests import EpochCase, random_images
 from ktg_fast.bench.search_contest import SearchContest
-from ktg_fast.training.setup import Setup
+from ktg_fast.resolving.job import resolve_job
 
 QUICK = bool(os.environ.get("QUICK"))  # a rehearsal: the smallest models, a few steps and one round
 GATES = "through", "linear", "correct"
@@ -42,18 +42,24 @@ OTHER_GRAPHS = {
 
 
 def prepared(case, device, scale=1, executor=None, **changes):
-    """A graph and the setup for an epoch of a long job. A fifth as many images are evaluated as trained on."""
+    """An epoch of a long job. A fifth as many images are evaluated as trained on."""
     graph, side, batch, steps = (EPOCHS | OTHER_GRAPHS)[case]
     images = round(steps[device.type == "cuda"] * scale) * batch
     if QUICK:
         side, images = 16, max(min(images, 5 * batch), changes.get("batch_size", 0))
-    values = {"epochs": 1, "milestones": [2], "lr": 0.01, "batch_size": batch, "image_size": side} | changes
+    values = {
+        "recipe": "accv",
+        "epochs": 1,
+        "milestones": [2],
+        "lr": 0.01,
+        "batch_size": batch,
+        "image_size": side,
+    } | changes
     data = random_images(images, images // 5, 256 if side == 224 else side)
-    return graph, Setup(
-        data, Settings.from_dict(values), graph.nodes.items(), alone=graph, runs=math.inf, executor=executor
-    )
+    job = resolve_job(data, Settings.from_dict(values), graph.nodes.items(), runs=math.inf)
+    return EpochCase.of(job, graph, executor)
 
 
 def search_contest(images, **options):
     small = {"trials": 3, "epochs": 2, "target": "resnet8", "models": ["resnet8"]} if QUICK else {}
-    return SearchContest(random_images(150 if QUICK else images, 2), lr=0.01, **options | small)
+    return SearchContest(random_images(150 if QUICK else images, 2), recipe="accv", lr=0.01, **options | small)

@@ -10,10 +10,9 @@ import torch
 from torch import nn
 
 import ktg_fast
-from ktg_fast.bench.contests import baseline, our_epoch, random_images
-from ktg_fast.bench.stock import Workload
+from ktg_fast.bench.contests import EpochCase, baseline, random_images
 from ktg_fast.bench.timing import finished
-from ktg_fast.training.setup import Setup
+from ktg_fast.resolving.job import resolve_job
 from tests.cuda_stand_in import count
 
 from .cases import dense
@@ -32,10 +31,11 @@ def with_dropout(num_classes):
 
 def epochs(kind, graph):
     """A shorter and a longer epoch."""
-    options = {"epochs": 1, "batch_size": 64, "verify": False, "compile": kind.endswith("compiled")}
+    options = {"recipe": "accv", "epochs": 1, "batch_size": 64, "verify": False, "compile": kind.endswith("compiled")}
     for steps in STEPS:
-        setup = Setup(random_images(64 * steps, 2), ktg_fast.Settings.from_dict(options), graph.nodes.items())
-        yield our_epoch(setup, graph) if kind.startswith("ours") else baseline(kind, Workload.of(setup, graph)).epoch
+        job = resolve_job(random_images(64 * steps, 2), ktg_fast.Settings.from_dict(options), graph.nodes.items())
+        case = EpochCase.of(job, graph)
+        yield case.our_epoch if kind.startswith("ours") else baseline(kind, case.work).epoch
 
 
 def spent(epoch):

@@ -8,8 +8,7 @@ import torch
 from torch.utils.flop_counter import FlopCounterMode
 
 from ktg_fast.bench.api import profiled
-from ktg_fast.bench.contests import baseline, our_epoch
-from ktg_fast.bench.stock import Workload
+from ktg_fast.bench.contests import baseline
 from ktg_fast.bench.timing import finished, in_own_process, seconds
 from ktg_fast.engine.cpu import CpuExecutor
 from ktg_fast.engine.cuda import CudaExecutor
@@ -35,17 +34,16 @@ def test_without(contest, device):
 
 def contender(kind, case, device, scale):
     """An epoch that first builds its networks, as the engine's first does."""
-    graph, setup = prepared(case, device, scale)
-    work = Workload.of(setup, graph)
-    build = functools.cache(lambda: baseline(kind, work))
-    return setup, our_epoch(setup, graph) if kind == "ours" else lambda: build().epoch()
+    ready = prepared(case, device, scale)
+    build = functools.cache(lambda: baseline(kind, ready.work))
+    return ready.work, ready.our_epoch if kind == "ours" else lambda: build().epoch()
 
 
 def test_launches_and_host_reads(keep, device):
     """For one step: the difference between a longer and a shorter epoch. On a CPU a launch is an operator call."""
 
     def count(kind, scale):
-        setup, epoch = contender(kind, "three-resnet32", device, scale)
+        work, epoch = contender(kind, "three-resnet32", device, scale)
         finished(epoch)
         events = profiled(epoch).events()
         if device.type == "cuda":
@@ -59,7 +57,7 @@ def test_launches_and_host_reads(keep, device):
                 e.name.startswith("aten::") and not (e.cpu_parent and e.cpu_parent.name.startswith("aten::"))
                 for e in events
             )
-        return setup.train.steps, launches, sum(e.name == "aten::_local_scalar_dense" for e in events)
+        return work.train.steps, launches, sum(e.name == "aten::_local_scalar_dense" for e in events)
 
     figures = {}
     for kind in ("ours", "eager", "tuned"):
@@ -73,8 +71,8 @@ def test_launches_and_host_reads(keep, device):
 @pytest.mark.parametrize("case", EPOCHS)
 def test_floor(keep, device, case):
     """A step cannot beat five passes over its convolutions' outputs, nor its arithmetic at a large product's rate."""
-    graph, setup = prepared(case, device, scale=0.6)
-    work, values, operations = Workload.of(setup, graph), [], 0
+    ready = prepared(case, device, scale=0.6)
+    work, graph, values, operations = ready.work, ready.work.graph, [], 0
     for name in graph.names:
         network = work.network(name)
         passes = 5 if name in graph.trained else 2
@@ -82,7 +80,7 @@ def test_floor(keep, device, case):
             if isinstance(module, torch.nn.Conv2d):
                 module.register_forward_hook(lambda m, x, y, passes=passes: values.append(passes * y.numel()))
         with FlopCounterMode(display=False) as counter, torch.no_grad():
-            network.eval()(torch.zeros(1, *setup.shape))
+            network.eval()(torch.zeros(1, *ready.job.batches.sample))
         operations += counter.get_total_flops() * (3 if name in graph.trained else 1)
     block, square = (
         torch.zeros(1 << 27, dtype=work.precision, device=device),
@@ -91,10 +89,10 @@ def test_floor(keep, device, case):
     probes = {
         "copy": lambda: block[: 1 << 26].copy_(block[1 << 26 :]),
         "product": lambda: square @ square,
-        "epoch": our_epoch(setup, graph),
+        "epoch": ready.our_epoch,
     }
     times = {name: min(seconds(probe) for _ in range(2 if name == "epoch" else 10)) for name, probe in probes.items()}
-    images = len(setup.train.split) + len(setup.held_out.split) / 3  # an evaluated image costs about a third
+    images = len(work.train.split) + len(work.held_out.split) / 3  # an evaluated image costs about a third
     keep(
         epoch=times["epoch"],
         memory_floor=images * sum(values) / block.numel() * times["copy"],
@@ -105,8 +103,7 @@ def test_floor(keep, device, case):
 @pytest.mark.parametrize("case", EPOCHS)
 def test_profile(keep, request, device, case):
     """The share of the operators' own time, by kind. On a GPU the trace is kept too."""
-    graph, setup = prepared(case, device, scale=0.2)
-    finished(epoch := our_epoch(setup, graph))
+    finished(epoch := prepared(case, device, scale=0.2).our_epoch)
     recording, calls = profiled(epoch), collections.defaultdict(list)
     if device.type == "cuda" and (folder := request.config.getoption("--results")):
         recording.export_chrome_trace(str(folder / f"{case}.trace.json.gz"))

@@ -25,8 +25,9 @@ def test_loss(contest, device, case):
 @pytest.mark.parametrize("case", EPOCHS | OTHER_GRAPHS)
 def test_epoch(contest, device, case):
     """Set COMPILED=1 to add torch.compile's models on a CPU, where building them takes minutes."""
-    graph, setup = prepared(case, device)
-    with epoch_contenders(setup, graph, device.type == "cuda" or bool(os.environ.get("COMPILED"))) as contenders:
+    with epoch_contenders(
+        prepared(case, device), device.type == "cuda" or bool(os.environ.get("COMPILED"))
+    ) as contenders:
         contest(contenders, rounds=3)
 
 

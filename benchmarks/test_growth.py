@@ -11,7 +11,7 @@ import pytest
 from torch import nn
 
 import ktg_fast
-from ktg_fast.bench.contests import loss_contenders, our_epoch, random_images
+from ktg_fast.bench.contests import loss_contenders, random_images
 from ktg_fast.bench.timing import finished, in_own_process, seconds
 
 from .cases import QUICK, dense, prepared, search_contest
@@ -28,8 +28,7 @@ def test_loss_size(contest, device, nodes, batch, classes):
 
 
 def warm_epoch(device, **changes):
-    graph, setup = prepared("three-resnet32", device, **changes)
-    finished(epoch := our_epoch(setup, graph))
+    finished(epoch := prepared("three-resnet32", device, **changes).our_epoch)
     return epoch
 
 

@@ -1,3 +1,4 @@
+from .classifier import Classifier as Classifier
 from .data import Data as Data
 from .data import open_data as open_data
 from .data import register_data as register_data
@@ -24,6 +25,7 @@ from .models import build_model as build_model
 from .models import register_model as register_model
 from .reporting.drawing import draw as draw
 from .reporting.page import report as report
+from .resolving.settings import Settings as Settings
 from .searching.api import search as search
 from .searching.objective import Objective as Objective
 from .searching.space import Space as Space
@@ -33,7 +35,6 @@ from .searching.standings import status as status
 from .searching.strategy import Strategy as Strategy
 from .training.api import distill as distill
 from .training.api import train as train
-from .training.classifier import Classifier as Classifier
 from .training.comparison import compare as compare
 from .training.events import ComparisonProgress as ComparisonProgress
 from .training.events import Ended as Ended
@@ -41,7 +42,6 @@ from .training.events import Epoch as Epoch
 from .training.events import Step as Step
 from .training.gains import Comparison as Comparison
 from .training.records import TrainResult as TrainResult
-from .training.settings import Settings as Settings
 from .training.tensorboard import TensorBoard as TensorBoard
 
 __version__: str

@@ -13,6 +13,11 @@ def points(mean: float, interval: float, signed: bool = False) -> str:
     return f"{100 * mean:{'+' if signed else ''}.2f} ± {100 * interval:.2f}"
 
 
+def guessing_bound(share: float, images: int) -> float:
+    """The accuracy that a guess can reach by luck, where it is right for `share` of the images on average."""
+    return share + min(2 * (share * (1 - share) / images) ** 0.5, (1 - share) / 4)
+
+
 def verdict(mean: float, within_noise: bool) -> str:
     return "within noise" if within_noise else "better" if mean > 0 else "worse"
 

@@ -14,7 +14,7 @@ import platformdirs
 
 from .errors import InputError, StorageError
 
-FORMAT = 1
+FORMAT = 2
 PathLike = str | os.PathLike[str]
 
 
@@ -76,7 +76,7 @@ def read_record(path: Path) -> dict[str, Any]:
         record = json.loads(path.read_bytes())
     except (OSError, ValueError) as error:
         raise InputError(f"{path}: cannot be read ({error})") from error
-    check_format(record.pop("format", None) if isinstance(record, dict) else None, path)
+    check_format(record.get("format") if isinstance(record, dict) else None, path)
     return record
 
 

@@ -1,9 +1,11 @@
 """Small models, data and graphs that the tests share."""
 
+import itertools
 import os
 import shlex
 import subprocess
 import sys
+import zlib
 from pathlib import Path
 
 import numpy as np
@@ -15,6 +17,7 @@ from typer.testing import CliRunner
 
 from ktg_fast import Data, Graph, Outputs, open_data
 from ktg_fast.cli import app
+from ktg_fast.data.dataset import HOLDOUT, image_key
 
 ROOT = Path(__file__).parents[1]
 TINY, DROPPING, LINEAR = "tests.parts:tiny", "tests.parts:dropping", "tests.parts:linear"
@@ -127,14 +130,22 @@ def start_cli(*parts, **options):
     )
 
 
-def picture(path, colour="red", size=(20, 16)):
+def picture(path, colour="red", size=(20, 16), held_out=False):
+    """One colour, with a speckle of its own that puts it on the chosen side of a holdout."""
     path.parent.mkdir(parents=True, exist_ok=True)
-    Image.new("RGB", size, COLOURS[colour]).save(path)
-    return path
+    pixels = np.full((size[1], size[0], 3), COLOURS[colour], np.uint8)
+    for attempt in itertools.count():
+        random = np.random.default_rng([zlib.crc32(path.name.encode(errors="replace")), attempt])
+        pixels[-4:, -4:] = np.clip(COLOURS[colour] + random.integers(-40, 40, (4, 4, 1)), 0, 255)
+        Image.fromarray(pixels).save(path)
+        with Image.open(path) as saved:
+            if (image_key(np.asarray(saved.convert("RGB"))) < HOLDOUT * 2**64) == held_out:
+                return path
 
 
 def class_folders(root, count=6, size=(20, 16)):
-    return [picture(root / colour / f"{k}.jpg", colour, size) for colour in COLOURS for k in range(count)]
+    """Every fifth picture of a class falls in the holdout."""
+    return [picture(root / c / f"{k}.jpg", c, size, held_out=k % 5 == 4) for c in COLOURS for k in range(count)]
 
 
 def splits(source, size=None):

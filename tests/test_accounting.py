@@ -12,8 +12,8 @@ from hypothesis import strategies as st
 from ktg_fast import InputError, open_data
 
 from . import test_folders as published
-from .parts import splits
-from .trees import Tree, picture, under
+from .parts import picture, splits
+from .trees import Tree, under
 
 FLAT = [f"{k}.png" for k in range(4)]
 

@@ -10,10 +10,10 @@ from hypothesis import given, settings
 from ktg_fast import Settings, Strategy, preset
 from ktg_fast.agreement import Disagreement
 from ktg_fast.bench import contests, search_contest
-from ktg_fast.bench.stock import StockNode, Workload
+from ktg_fast.bench.stock import StockNode
 from ktg_fast.bench.timing import in_own_process, summary
+from ktg_fast.resolving.job import resolve_job
 from ktg_fast.searching.request import SearchRequest
-from ktg_fast.training.setup import Setup
 
 from .generated import graphs
 from .parts import TINY, cli
@@ -48,9 +48,10 @@ def test_bench_times_a_users_graph_and_names_the_ranges_in_its_trace(tmp_path, d
     assert {"batch", "forward student", "forward teacher", "loss", "backward student", "evaluate student"} <= names
 
 
-def setup_for(graph, **options):
+def case_for(graph, **options):
     chosen = Settings.from_dict({"epochs": 1, "batch_size": 8, "device": "cpu", "precision": "fp32", **options})
-    return Setup(contests.random_images(16, 5, side=8, classes=4), chosen, graph.nodes.items(), allow_code=True)
+    job = resolve_job(contests.random_images(16, 5, side=8, classes=4), chosen, graph.nodes.items(), allow_code=True)
+    return contests.EpochCase.of(job, graph)
 
 
 def test_the_compiled_baseline_runs_compiled_code_and_is_checked(monkeypatch):
@@ -65,18 +66,18 @@ def test_the_compiled_baseline_runs_compiled_code_and_is_checked(monkeypatch):
 
     monkeypatch.setattr(torch, "compile", lambda function, mode, dynamic: compile_(function, backend=backend))
     graph = preset("distillation", models=[TINY])
-    with contests.epoch_contenders(setup_for(graph), graph, compiles=True) as contenders:
+    with contests.epoch_contenders(case_for(graph), compiles=True) as contenders:
         runs.clear()
         assert len(contenders["tuned"]()) == 2 and not runs
         assert len(contenders["tuned, compiled"]()) == 2 and len(set(runs)) == 4  # the loss; student twice; teacher
     factor[0] = 2
-    with pytest.raises(Disagreement, match="tuned, compiled"), contests.epoch_contenders(setup_for(graph), graph, True):
+    with pytest.raises(Disagreement, match="tuned, compiled"), contests.epoch_contenders(case_for(graph), True):
         pass
 
 
 def test_the_tuned_baseline_folds_its_teachers_and_a_reused_network_starts_afresh():
     graph, kept = preset("distillation", models=[TINY]), {}
-    work = Workload.of(setup_for(graph), graph)
+    work = case_for(graph).work
     first = contests.baseline("tuned", work, kept)
     totals = contests.two_totals(first)
     second = contests.baseline("tuned", work, kept)
@@ -96,7 +97,7 @@ def test_in_a_search_a_baseline_evaluates_what_the_engine_does(kind, monkeypatch
         models=[TINY],
         allow_code=True,
     )
-    monkeypatch.setattr(search_contest, "_OF_THIS_PROCESS", {"plan": plan, "setup": None, "kept": {}})
+    monkeypatch.setattr(search_contest, "_OF_THIS_PROCESS", {"request": plan, "job": None, "kept": {}})
     real = StockNode.evaluate
     monkeypatch.setattr(StockNode, "evaluate", lambda node, x: evaluated.append(id(node)) or real(node, x))
     search_contest._run_trial(kind, (graph.to_dict(), 4))

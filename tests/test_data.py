@@ -14,8 +14,7 @@ from hypothesis import strategies as st
 from ktg_fast import Data, InputError, Settings, open_data, preset, register_data, train
 from ktg_fast.data import Augmentation, DeviceImages, Feed, Split
 
-from .parts import TINY, cli, colour_arrays, colours, splits
-from .trees import class_folders
+from .parts import TINY, class_folders, cli, colour_arrays, colours, splits
 
 CLEAN = colour_arrays(train=24, test=8)
 

@@ -12,14 +12,16 @@ from torch import nn
 from ktg_fast import Engine, InputError, Settings, build_model, preset, register_edge_loss
 from ktg_fast.bench.eager import Eager
 from ktg_fast.bench.stock import Workload
+from ktg_fast.data import Batch
 from ktg_fast.engine.cpu import CpuExecutor
 from ktg_fast.engine.cuda import CudaExecutor
 from ktg_fast.engine.optimizer import NodeOptimizer
 from ktg_fast.hardware import exact_fp32
 from ktg_fast.loss.reference import reference_losses
+from ktg_fast.resolving.job import resolve_job
 from ktg_fast.training.fitting import Run, fit
+from ktg_fast.training.runtime import Runtime
 from ktg_fast.training.scheduler import drive_one
-from ktg_fast.training.setup import Setup
 
 from .parts import Branched, colours, dropping, graph_of, relative_error, same_weights, strided, tiny
 from .replaying import Race, Replaying
@@ -38,6 +40,7 @@ GRAPH = graph_of(
 )
 # 30 steps, with a rate that changes at every one.
 OPTIONS = {
+    "recipe": "accv",
     "epochs": 3,
     "batch_size": 4,
     "schedule": "cosine",
@@ -47,46 +50,60 @@ OPTIONS = {
 }
 
 
+class Prepared:
+    def __init__(self, executor, graph=GRAPH, images=(40, 13), **options):
+        data, settings = colours(train=images[0], test=images[1]), Settings.from_dict(OPTIONS | options)
+        self.job = resolve_job(data, settings, graph.nodes.items(), models=MODELS)
+        self.runtime, self.executor = Runtime(self.job, executor=executor), executor
+
+    def work(self, graph):
+        return Workload.of(self.job, self.runtime, graph)
+
+
 def prepared(executor, graph=GRAPH, **options):
-    settings = Settings.from_dict(OPTIONS | options)
-    return Setup(colours(train=40, test=13), settings, graph.nodes.items(), models=MODELS, executor=executor)
+    return Prepared(executor, graph, device=str(executor.device), **options)
 
 
-def trained(setup, folder, graph=GRAPH, seed=0, rungs=None):
-    teachers = {n: setup.models.fresh(setup.models.of(n, graph.nodes[n]), 7) for n in graph.frozen}
-    watching = setup.pool.executor if isinstance(setup.pool.executor, Replaying) else contextlib.nullcontext()
-    with setup.running(keep_slots=True), watching:
-        return drive_one(lambda: fit(setup, Run("run", graph, seed, folder, teachers, rungs)), setup.stop)
+def trained(setup, folder, graph=GRAPH, seed=0, rungs=None, **advance):
+    run = Run(
+        "run",
+        setup.job.plan(graph),
+        list(setup.work(graph).starts.values()),
+        seed,
+        setup.job.settings.epochs,
+        folder,
+        rungs,
+    )
+    with (
+        setup.runtime.running(keep_slots=True),
+        setup.executor if isinstance(setup.executor, Replaying) else contextlib.nullcontext(),
+    ):
+        return drive_one(lambda: fit(setup.runtime, run, **advance), setup.runtime.stop)
 
 
-def flat(weights):
-    return {f"{name}/{key}": value for name, state in weights.items() for key, value in state.items()}
+def flat(state):
+    return {key: value for key, value in state.tensors.items() if "/weights/" in key}
 
 
 def plain_loop(setup, graph=GRAPH):
-    work = Workload.of(setup, graph)
-    for name in graph.frozen:
-        work.starts[name] = setup.models.fresh(setup.models.of(name, graph.nodes[name]), 7)
-    loop, feed, epochs = Eager(work), setup.train, setup.settings.epochs
-    images, labels = (
-        torch.empty(4, *setup.shape, device=setup.device),
-        torch.empty(4, dtype=torch.long, device=setup.device),
-    )
-    losses = []
+    work, epochs = setup.work(graph), setup.job.settings.epochs
+    loop, feed, losses = Eager(work), work.train, []
+    batch = Batch(torch.empty(4, 3, 8, 8, device=work.device), torch.empty(4, dtype=torch.long, device=work.device))
     for step, fill in enumerate(fill for epoch in range(epochs) for fill in feed.training(0, epoch + 1)):
-        fill(images, labels)
+        fill(batch)
         for name, optimizer in zip(graph.trained, loop.optimizers, strict=True):
             optimizer.param_groups[0]["lr"] = work.options[name].lr_at(step, feed.steps, epochs)
         with exact_fp32(torch.float32):
-            losses.append(loop.step(images, labels, (step + 1) / (feed.steps * epochs)))
-    weights = {name: node.network.module.state_dict() for name, node in zip(graph.names, loop.nodes, strict=True)}
-    return flat(weights), torch.tensor(losses).view(epochs, feed.steps, -1).mean(1)
+            losses.append(loop.step(batch.images, batch.labels, (step + 1) / (feed.steps * epochs)))
+    states = enumerate(node.network.module.state_dict() for node in loop.nodes)
+    weights = {f"{n}/weights/{key}": value for n, state in states for key, value in state.items()}
+    return weights, torch.tensor(losses).view(epochs, feed.steps, -1).mean(1)
 
 
 def distance_from_plain(setup, folder, graph=GRAPH):
-    fitted, (weights, losses) = trained(setup, folder, graph), plain_loop(setup, graph)
-    errors = [relative_error(value, weights[key]) for key, value in flat(fitted.weights).items() if value.any()]
-    return max(*errors, relative_error([epoch.losses for epoch in fitted.history], losses))
+    state, (weights, losses) = trained(setup, folder, graph), plain_loop(setup, graph)
+    errors = [relative_error(value, weights[key]) for key, value in flat(state).items() if value.any()]
+    return max(*errors, relative_error([epoch.losses for epoch in state.history], losses))
 
 
 def cuda(**options):
@@ -104,7 +121,7 @@ EXECUTORS = [
 @pytest.mark.parametrize("executor", EXECUTORS)
 def test_30_steps_match_a_plain_loop(executor, tmp_path):
     setup = prepared(executor())
-    assert setup.train.steps * setup.settings.epochs == 30
+    assert setup.job.steps == 30
     assert distance_from_plain(setup, tmp_path) < 1e-3
 
 
@@ -122,8 +139,9 @@ def test_30_steps_match_a_plain_loop(executor, tmp_path):
 def test_on_a_cpu_nodes_take_turns_where_sharing_would_idle_cores(cores, models, threads, monkeypatch):
     monkeypatch.setattr("ktg_fast.engine.devices.core_count", lambda: cores)
     graph, settings = preset("independent", models), Settings.from_dict({"device": "cpu"})
-    assert Setup("digits", settings, graph.nodes.items(), alone=graph).pool.executor.threads_per_node == threads
-    assert Setup("digits", settings, graph.nodes.items()).pool.executor.threads_per_node == 1
+    job = resolve_job("digits", settings, graph.nodes.items())
+    assert Runtime(job, alone=job.plan(graph)).pool.executor.threads_per_node == threads
+    assert Runtime(job).pool.executor.threads_per_node == 1
 
 
 def test_the_callers_autocast_does_not_reach_the_engine():
@@ -140,8 +158,7 @@ def test_the_callers_autocast_does_not_reach_the_engine():
 
 def test_the_fused_kernel_drives_the_same_steps(kernel_device, tmp_path):
     executor = Replaying(loss_backend="triton") if kernel_device == "cpu" else cuda(loss_backend="triton")
-    settings = Settings.from_dict(OPTIONS | {"epochs": 1})
-    setup = Setup(colours(train=8, test=4), settings, GRAPH.nodes.items(), models=MODELS, executor=executor)
+    setup = prepared(executor, images=(8, 4), epochs=1)
     assert distance_from_plain(setup, tmp_path) < 1e-3
 
 
@@ -172,8 +189,19 @@ def test_a_used_slot_is_as_good_as_new_and_costs_nothing(executor, tmp_path):
     setup = prepared(executor(), graph, epochs=1, deterministic=True)
     first = trained(setup, tmp_path, graph)
     between = trained(setup, tmp_path, other, seed=1)
-    assert same_weights(flat(trained(setup, tmp_path, graph).weights), flat(first.weights))
-    assert setup.pool.built == 2 and not same_weights(flat(between.weights), flat(first.weights))
+    assert same_weights(flat(trained(setup, tmp_path, graph)), flat(first))
+    assert sum(map(len, setup.runtime.pool._idle.values())) == 2 and not same_weights(flat(between), flat(first))
+
+
+@pytest.mark.parametrize("executor", EXECUTORS)
+def test_a_paused_run_goes_on_as_if_it_had_not_been(executor, tmp_path):
+    setup = prepared(executor(), deterministic=True)
+    whole, paused = trained(setup, tmp_path), trained(setup, tmp_path, until=1)
+    trained(setup, tmp_path, seed=1, until=1)  # another run takes its slots meanwhile
+    for _ in range(2):  # advancing a state does not change it
+        ended = trained(setup, tmp_path, state=trained(setup, tmp_path, state=paused, until=2))
+        assert same_weights(flat(ended), flat(whole)) and ended.history[-1].losses == whole.history[-1].losses
+    assert (paused.step, len(paused.history)) == (10, 1) and not same_weights(flat(paused), flat(whole))
 
 
 @pytest.mark.parametrize(
@@ -183,10 +211,7 @@ def test_a_used_slot_is_as_good_as_new_and_costs_nothing(executor, tmp_path):
 )
 def test_replayed_dropout_draws_what_direct_dropout_does(captured, direct, tmp_path):
     graph = graph_of({"a": "dropping", "b": "dropping"}, "label a", "label b", "a b")
-    a, b = (
-        flat(trained(prepared(make(), graph, deterministic=True), tmp_path, graph).weights)
-        for make in (captured, direct)
-    )
+    a, b = (flat(trained(prepared(make(), graph, deterministic=True), tmp_path, graph)) for make in (captured, direct))
     assert max(relative_error(a[key], b[key]) for key in a) < 1e-4
 
 
@@ -204,9 +229,9 @@ def test_compiled_resnets_replay_and_never_make_the_host_wait(precision, tmp_pat
 
     def forbid_syncs(event):
         if hasattr(event, "step"):
-            torch.cuda.set_sync_debug_mode("default" if event.step % setup.train.steps == 0 else "error")
+            torch.cuda.set_sync_debug_mode("default" if event.step % setup.runtime.train.steps == 0 else "error")
 
-    setup.callbacks.append(forbid_syncs)
+    setup.runtime.callbacks.append(forbid_syncs)
     try:
         fitted = trained(setup, tmp_path, graph)
     finally:
@@ -220,7 +245,7 @@ def test_repeated_blocks_are_compiled_but_not_the_tapped_one(tmp_path):
     )
     setup = prepared(Replaying(), graph, epochs=1, batch_size=40, compile=True)
     trained(setup, tmp_path, graph)
-    assert [type(block).__name__ for block in setup.pool.executor.compiled] == ["BasicBlock"] * 5
+    assert [type(block).__name__ for block in setup.executor.compiled] == ["BasicBlock"] * 5
 
 
 def test_a_model_that_cannot_be_compiled_still_trains(tmp_path, caplog):
@@ -352,7 +377,7 @@ class Unusual(nn.Module):
 def test_casting_all_weights_at_once_changes_no_bit(model, tmp_path):
     graph = graph_of({"a": model, "t": model}, "label a", "t a")
     a, b = (
-        flat(trained(prepared(make(), graph, epochs=1, batch_size=10, precision="bf16"), tmp_path, graph).weights)
+        flat(trained(prepared(make(), graph, epochs=1, batch_size=10, precision="bf16"), tmp_path, graph))
         for make in (Replaying, lambda: CpuExecutor(None))
     )
     assert same_weights(a, b) and any(value == 4 for key, value in a.items() if key.endswith("tracked"))

@@ -11,8 +11,7 @@ from scipy.io import savemat
 from ktg_fast import InputError, Settings, TrainResult, open_data
 from ktg_fast.models import blueprint_for
 
-from .parts import COLOURS, TINY, cli, splits
-from .trees import class_folders, picture
+from .parts import COLOURS, TINY, class_folders, cli, picture, splits
 
 
 def test_a_real_folder(tmp_path, caplog):

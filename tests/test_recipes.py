@@ -7,7 +7,7 @@ from torch import nn
 
 from ktg_fast import Settings, preset, train
 from ktg_fast.engine.optimizer import OPTIMIZERS
-from ktg_fast.training.recipes import AUTO_EPOCHS, RECIPES, auto_recipe, scaled
+from ktg_fast.resolving.recipes import AUTO_EPOCHS, RECIPES, auto_recipe, scaled
 
 from .parts import colours
 

@@ -5,6 +5,7 @@ import itertools
 import json
 import signal
 import threading
+import weakref
 import wsgiref.util
 from dataclasses import replace
 
@@ -16,12 +17,10 @@ from hypothesis import strategies as st
 
 import ktg_fast
 from ktg_fast import DivergedError, Ended, Epoch, InputError, Interrupted, Objective, SearchProgress, Space, search
-from ktg_fast.engine.cpu import CpuExecutor
 from ktg_fast.engine.slot import Slot
 from ktg_fast.searching.pruning import Pruner
 from ktg_fast.searching.strategy import Strategy
 from ktg_fast.training.fitting import fit
-from ktg_fast.training.scheduler import Limit
 
 from .parts import DROPPING, LINEAR, TINY, cli, colours, colours_file, dropping, same_weights, tiny, weights_of
 from .replaying import Replaying
@@ -127,7 +126,7 @@ def test_a_trial_is_the_same_alone_and_among_others(tmp_path, device):
 
 def test_trials_at_once_do_not_race_and_capture_once_for_each_slot(tmp_path, monkeypatch):
     executor = Replaying()
-    monkeypatch.setattr("ktg_fast.training.setup.executor_for", lambda *_: executor)
+    monkeypatch.setattr("ktg_fast.training.runtime.executor_for", lambda *_, **__: executor)
     space = {"nodes": {"a": {"model": DROPPING}, "b": {"model": DROPPING}}, "gates": ["through", "linear"]}
     with executor:
         result = search(
@@ -190,19 +189,17 @@ def test_a_trial_that_diverges_fails_alone(tmp_path):
 
 
 def test_running_out_of_memory_lowers_the_number_at_once(tmp_path, monkeypatch, caplog):
-    alive = set()
+    alive = weakref.WeakSet()
 
-    class Cramped(CpuExecutor):
-        def stream(self, for_lane=False):
-            stream = super().stream(for_lane)
-            if not for_lane:
-                if len(alive) >= room:
-                    raise torch.OutOfMemoryError
-                alive.add(stream)
-                stream.close = lambda close=stream.close: (alive.discard(stream), close())
-            return stream
+    class Cramped(Slot):
+        def __init__(self, *arguments):
+            gc.collect()
+            if len(alive) >= room:
+                raise torch.OutOfMemoryError
+            super().__init__(*arguments)
+            alive.add(self)
 
-    monkeypatch.setattr("ktg_fast.training.setup.executor_for", lambda *_: Cramped())
+    monkeypatch.setattr("ktg_fast.engine.pool.Slot", Cramped)
     room = 4
     result = search(hard(), tmp_path / "cramped", trials=10, parallel=5, **SMALL)
     assert len(result.trials) == 10 and {trial["state"] for trial in result.trials} <= {"COMPLETE", "PRUNED"}
@@ -210,13 +207,6 @@ def test_running_out_of_memory_lowers_the_number_at_once(tmp_path, monkeypatch, 
     room = 0
     with pytest.raises(InputError, match="does not fit the device"):
         search(hard(), tmp_path / "hopeless", trials=10, parallel=2, **SMALL)
-
-
-def test_more_trials_run_at_once_only_while_the_host_has_time():
-    limit = Limit(now=2, most=4)
-    for idle, expected in [(0.6, 3), (0.05, 3), (0.6, 4), (0.6, 4)]:
-        limit.observe(idle)
-        assert limit.now == expected
 
 
 def test_memory_is_flat_over_completed_pruned_and_failed_trials(tmp_path):
@@ -297,11 +287,11 @@ def test_one_seed_gives_one_search_however_many_trials_run_at_once_and_whenever_
 
 
 def test_a_trial_that_waits_for_one_that_nobody_runs_gives_way_to_it(tmp_path, monkeypatch):
-    def cramped(setup, run):
+    def cramped(runtime, run):
         if run.name == "trial 0" and not failed:
             failed.append(run.name)
             raise torch.OutOfMemoryError
-        return fit(setup, run)
+        return fit(runtime, run)
 
     failed, expected = [], outcomes(search(hard(), tmp_path / "one", trials=5, parallel=1, **SMALL))
     monkeypatch.setattr("ktg_fast.searching.worker.fit", cramped)

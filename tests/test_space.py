@@ -139,9 +139,7 @@ def space_file(folder, line):
     return folder / "space.yaml"
 
 
-@pytest.mark.parametrize(
-    "typed", ["2,5", "0,5", "'2,5'", "1,5, 2,5", "0,5,1,5", "1,001,2", "1,5e-1"]
-)
+@pytest.mark.parametrize("typed", ["2,5", "0,5", "'2,5'", "1,5, 2,5", "0,5,1,5", "1,001,2", "1,5e-1"])
 @pytest.mark.parametrize(
     "line",
     [

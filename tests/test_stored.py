@@ -80,11 +80,11 @@ def test_a_newer_format_is_refused_by_name(stored, name, command):
     path = stored / name
     if path.suffix == ".safetensors":
         tensors, notes = read_tensors(path)
-        write_tensors(path, tensors, notes | {"format": 2})
+        write_tensors(path, tensors, notes | {"format": 3})
     else:
-        path.write_text(path.read_text().replace('"format": 1', '"format": 2').replace("format: 1", "format: 2"))
+        path.write_text(path.read_text().replace('"format": 1', '"format": 3').replace("format: 1", "format: 3"))
     before = path.read_bytes()
-    assert f"{name}: has format 2, and this ktg_fast reads up to 1" in cli(command, code=1)
+    assert f"{name}: has format 3, and this ktg_fast reads up to 2" in cli(command, code=1)
     assert path.read_bytes() == before
 
 

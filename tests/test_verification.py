@@ -1,6 +1,7 @@
 """The check that a job runs on a new GPU: it passes a sound engine, and catches each way in which one can be wrong."""
 
 import logging
+from dataclasses import replace
 
 import pytest
 import torch
@@ -60,11 +61,12 @@ def no_momentum(patch):
 def still_statistics(patch):
     real = Slot.__init__
 
-    def build(self, spec, network, *rest):
+    def build(self, spec, *rest):
+        network = spec.model.build()
         for module in network.modules():
             if isinstance(module, torch.nn.BatchNorm2d):
                 module.momentum = 0.0
-        real(self, spec, network, *rest)
+        real(self, replace(spec, model=replace(spec.model, build=lambda: network)), *rest)
 
     patch.setattr(Slot, "__init__", build)
 

@@ -1,34 +1,10 @@
 """Folders of pictures that all differ, and a way to tell where each one landed."""
 
 import io
-import itertools
-import zlib
 
-import numpy as np
 from PIL import Image
 
 from ktg_fast import open_data
-from ktg_fast.data.dataset import HOLDOUT, image_key
-
-from .parts import COLOURS
-
-
-def picture(path, colour="red", size=(20, 16), held_out=False):
-    """One colour, with a speckle of its own that puts it on the chosen side of a holdout."""
-    path.parent.mkdir(parents=True, exist_ok=True)
-    pixels = np.full((size[1], size[0], 3), COLOURS[colour], np.uint8)
-    for attempt in itertools.count():
-        random = np.random.default_rng([zlib.crc32(path.name.encode(errors="replace")), attempt])
-        pixels[-4:, -4:] = np.clip(COLOURS[colour] + random.integers(-40, 40, (4, 4, 1)), 0, 255)
-        Image.fromarray(pixels).save(path)
-        with Image.open(path) as saved:
-            if (image_key(np.asarray(saved.convert("RGB"))) < HOLDOUT * 2**64) == held_out:
-                return path
-
-
-def class_folders(root, count=6, size=(20, 16)):
-    """Every fifth picture of a class falls in the holdout."""
-    return [picture(root / c / f"{k}.jpg", c, size, held_out=k % 5 == 4) for c in COLOURS for k in range(count)]
 
 
 class Tree:

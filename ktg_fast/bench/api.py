@@ -8,14 +8,14 @@ import torch
 from torch.profiler import ProfilerActivity, profile
 
 from ..data import DataLike
-from ..engine.pool import map_size
+from ..engine.plan import map_size
 from ..files import replacing
 from ..graph import Graph
 from ..loss.maps import common_size
-from ..training.settings import SettingsLike, settings_from
-from ..training.setup import Setup
-from ..training.stages import all_nodes
-from .contests import epoch_contenders, loss_contenders, random_images
+from ..resolving.checked import all_nodes
+from ..resolving.job import resolve_job
+from ..resolving.settings import SettingsLike, settings_from
+from .contests import EpochCase, epoch_contenders, loss_contenders, random_images
 from .machine import describe
 from .timing import Contender, finished, race
 
@@ -43,19 +43,26 @@ def bench(
 ) -> dict[str, Any]:
     """With no `data`, an epoch is `steps` batches of random images, and a fifth as many to evaluate."""
     chosen = settings_from(settings, overrides | {"epochs": 1, "milestones": [2]})
+    chosen = chosen.having(batch_size=chosen.batch_size)  # or `auto` would pick one for a run of a single epoch
     images = steps * chosen.batch_size
 
     source = random_images(images, max(2, images // 5), chosen.image_size or 32) if data is None else data
-    setup = Setup(source, chosen, all_nodes(graph), allow_code=allow_code, alone=graph, runs=math.inf)
+    if data is None:  # on which any teacher only guesses
+        graph = graph.model_copy(
+            update={
+                "nodes": {n: x.model_copy(update={"trusted": True}) if x.weights else x for n, x in graph.nodes.items()}
+            }
+        )
+    job = resolve_job(source, chosen, all_nodes(graph), allow_code=allow_code, runs=math.inf)
     # On a CPU, compiling a ResNet takes minutes, so it is tried only if asked for.
-    compiles = setup.device.type == "cuda" if chosen.compile is None else chosen.compile
-    with epoch_contenders(setup, graph, compiles) as contenders:
+    compiles = job.device.type == "cuda" if chosen.compile is None else chosen.compile
+    with epoch_contenders(EpochCase.of(job, graph), compiles) as contenders:
         timings = {"epoch with evaluation": race(contenders, rounds)}
         if trace:
             with replacing(trace) as scratch:
                 profiled(contenders["ours"]).export_chrome_trace(str(scratch))
-    sizes = [map_size(name, setup.models.of(name, graph.nodes[name]).traits) for name in graph.attending]
-    shape, side = (setup.settings.batch_size, len(setup.data.classes)), min(common_size((), sizes or [(1, 1)]))
-    with loss_contenders(graph, shape, side, setup.device, _LOSS_REPEATS, compiles, chosen.verify) as contenders:
+    sizes = [map_size(name, job.models.of(name, graph.nodes[name]).traits) for name in graph.attending]
+    shape, side = (job.settings.batch_size, len(job.splits.data.classes)), min(common_size((), sizes or [(1, 1)]))
+    with loss_contenders(graph, shape, side, job.device, _LOSS_REPEATS, compiles, chosen.verify) as contenders:
         timings["loss and gradient"] = race(contenders, 5 * rounds, _LOSS_REPEATS)
-    return {"machine": describe(setup.device), "graph": graph.to_dict(), "unit": "seconds", "timings": timings}
+    return {"machine": describe(job.device), "graph": graph.to_dict(), "unit": "seconds", "timings": timings}

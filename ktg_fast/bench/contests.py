@@ -6,21 +6,24 @@ from contextlib import ExitStack, contextmanager
 from dataclasses import replace
 from functools import partial
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 import torch
 from torch import Tensor
 
 from ..agreement import require_close
-from ..data import Data
+from ..data import Batch, Data
+from ..engine import Executor, StepPlan
 from ..engine.lane import filling
 from ..graph import Graph
 from ..loss import GraphLoss
 from ..loss.reference import reference_losses
-from ..training.fitting import Run, fit, open_lane
+from ..resolving.checked import check_graph
+from ..resolving.job import Job
+from ..training.fitting import Run, fit
+from ..training.runtime import Runtime
 from ..training.scheduler import drive_one
-from ..training.setup import Setup
 from .eager import Eager
 from .stock import Workload
 from .timing import Contender, finished, in_own_process
@@ -118,7 +121,7 @@ def _example(work: Workload) -> tuple[Tensor, Tensor]:
     feed = work.train
     images = torch.empty(feed.batch_size, feed.split.images.shape[3], *work.size, device=work.device)
     labels = torch.empty(feed.batch_size, dtype=torch.int64, device=work.device)
-    next(feed.training(0, 1))(images, labels)
+    next(feed.training(0, 1))(Batch(images, labels))
     return images, labels
 
 
@@ -132,9 +135,9 @@ def two_totals(contender: Eager | Tuned) -> list[float]:
     return [sum(contender.step(*_example(work), _PROGRESS)) for _ in range(2)]
 
 
-def engine_totals(setup: Setup, work: Workload) -> list[float]:
-    with open_lane(setup, work.graph) as lane:
-        for slot, start in zip(lane.slots, work.starts.values(), strict=True):
+def engine_totals(runtime: Runtime, plan: StepPlan, work: Workload) -> list[float]:
+    with runtime.pool.lane(plan, 0) as (lane, slots):
+        for slot, start in zip(slots, work.starts.values(), strict=True):
             slot.load(start)
         metrics, lrs = torch.zeros(2, lane.width, device=work.device), [o.base_lr for o in work.options.values()]
         fill = filling(*_example(work))
@@ -144,17 +147,25 @@ def engine_totals(setup: Setup, work: Workload) -> list[float]:
     return metrics[:, : len(work.graph.edges)].sum(1).tolist()
 
 
-def our_epoch(setup: Setup, graph: Graph) -> Contender:
-    """The real training loop, from loading the slots to handing the weights back. `setup` is for one epoch."""
-    teachers = {name: start for name, start in Workload.of(setup, graph).starts.items() if name in graph.frozen}
+class EpochCase(NamedTuple):
+    """One epoch of one graph, ready for any contender."""
 
-    def run() -> Any:
-        with tempfile.TemporaryDirectory() as folder, setup.running(keep_slots=True):
-            return drive_one(
-                lambda: fit(setup, Run("bench", graph, setup.settings.seed, Path(folder), teachers)), setup.stop
-            )
+    job: Job
+    runtime: Runtime
+    plan: StepPlan
+    work: Workload
 
-    return run
+    @classmethod
+    def of(cls, job: Job, graph: Graph, executor: Executor | None = None) -> "EpochCase":
+        plan = check_graph(job, graph).plans[""]
+        runtime = Runtime(job, alone=plan, executor=executor)
+        return cls(job, runtime, plan, Workload.of(job, runtime, graph))
+
+    def our_epoch(self) -> Any:
+        """The real training loop, from loading the slots to handing the weights back."""
+        with tempfile.TemporaryDirectory() as folder, self.runtime.running(keep_slots=True):
+            run = Run("bench", self.plan, list(self.work.starts.values()), self.job.settings.seed, 1, Path(folder))
+            return drive_one(lambda: fit(self.runtime, run), self.runtime.stop)
 
 
 def baseline_kinds(device: torch.device, compiles: bool) -> list[str]:
@@ -166,19 +177,20 @@ def baseline(kind: str, work: Workload, kept: dict[Any, Any] | None = None) -> E
 
 
 @contextmanager
-def epoch_contenders(setup: Setup, graph: Graph, compiles: bool) -> Iterator[dict[str, Contender]]:
-    """Each call trains for an epoch and evaluates. `setup` is for one epoch. `compiles` adds the compiled baseline."""
-    setup.check(graph)
-    work = Workload.of(setup, graph)
+def epoch_contenders(case: EpochCase, compiles: bool) -> Iterator[dict[str, Contender]]:
+    """Each call trains for an epoch and evaluates. `compiles` adds the compiled baseline."""
+    job, runtime, plan, work = case
     # Dropout draws differently in each, and reduced precision moves a fresh network's second loss by a few percent.
     tolerance = 0.25 if any(traits.stochastic for traits in work.traits.values()) else 0.05
-    with setup.running():
-        baselines = {kind: baseline(kind, work) for kind in baseline_kinds(setup.device, compiles)}
-        if setup.settings.verify:
-            totals = {"ours": engine_totals(setup, work)} | {kind: two_totals(it) for kind, it in baselines.items()}
+    with runtime.running():
+        baselines = {kind: baseline(kind, work) for kind in baseline_kinds(job.device, compiles)}
+        if job.settings.verify:
+            totals = {"ours": engine_totals(runtime, plan, work)} | {
+                kind: two_totals(it) for kind, it in baselines.items()
+            }
             for kind, found in totals.items():
                 require_close(f"the step of {kind}", found, totals["eager"], tolerance)
-        contenders: dict[str, Contender] = {"ours": our_epoch(setup, graph)}
+        contenders: dict[str, Contender] = {"ours": case.our_epoch}
         contenders |= {kind: contender.epoch for kind, contender in baselines.items()}
         for contender in contenders.values():
             finished(contender)

@@ -52,9 +52,7 @@ class Eager:
         self.work, self.half, self.device = work, half, work.device
         self.nodes = [StockNode(work, name) for name in work.graph.names]
         self.optimizers = [
-            OPTIMIZERS[options.optimizer](
-                node.network.parameters(), lr=options.base_lr, **optimizer_arguments(options)
-            )
+            OPTIMIZERS[options.optimizer](node.network.parameters(), lr=options.base_lr, **optimizer_arguments(options))
             for node, options in zip(self.nodes, work.options.values(), strict=True)
             if node.trained
         ]

@@ -28,10 +28,9 @@ from ..searching.api import divided_options, search
 from ..searching.draws import Draws
 from ..searching.request import SearchRequest
 from ..training.evaluation import evaluated_nodes
+from ..training.pretraining import starting_weights
+from ..training.runtime import Runtime
 from ..training.scheduler import drive_one
-from ..training.settings import Settings
-from ..training.setup import Setup
-from ..training.stages import teachers_for
 from .contests import baseline
 from .stock import Workload
 from .timing import finished
@@ -62,17 +61,19 @@ def _begin(held: bytes, threads: int, everyone: Any, caches: str) -> None:
 
 def _meet(_: int) -> None:
     """Also forgets the last search's data and networks, as a new call of `search` has."""
-    _OF_THIS_PROCESS.update(setup=None, kept={})
+    _OF_THIS_PROCESS.update(job=None, kept={})
     _OF_THIS_PROCESS["everyone"].wait()
 
 
 def _run_trial(kind: str, trial: Trial) -> None:
-    plan = _OF_THIS_PROCESS["plan"]
-    setup = _OF_THIS_PROCESS["setup"] = _OF_THIS_PROCESS["setup"] or plan.prepare(None)[0]
-    graph, last = Graph.from_dict(trial[0]), setup.settings.epochs
-    contender = baseline(kind, Workload.of(setup, graph), _OF_THIS_PROCESS["kept"])
+    held = _OF_THIS_PROCESS
+    if held["job"] is None:
+        held["job"] = replace(held["request"], settings=held["request"].settings.having(verify=False)).resolve().job
+        held["runtime"] = Runtime(held["job"])
+    graph, last = Graph.from_dict(trial[0]), held["job"].settings.epochs
+    contender = baseline(kind, Workload.of(held["job"], held["runtime"], graph), held["kept"])
     for epoch in range(1, trial[1] + 1):
-        finished(partial(contender.epoch, evaluated_nodes(graph, epoch, last, plan.strategy.rungs(last))))
+        finished(partial(contender.epoch, evaluated_nodes(graph, epoch, last, held["request"].strategy.rungs(last))))
 
 
 def _run_search() -> list[Trial]:
@@ -93,22 +94,23 @@ class SearchContest:
         self.data = data
         self.options: dict[str, Any] = {**options, "reruns": 0, "workers": 1}
         space = {key: options.pop(key) for key in ("target", "models") if key in options}
-        self.plan = SearchRequest(data, *divided_options(None, options), **space)
+        self.request = SearchRequest(data, *divided_options(None, options), **space)
         self._scratch = tempfile.TemporaryDirectory()
         self._teachers = Path(self._scratch.name, "teachers")
         self.trials: list[Trial] = []
-        self.device = self._pretrain().device
+        self.device = self._pretrain()
 
-    def _pretrain(self) -> Setup:
-        uncompiled = Settings.from_dict(self.plan.settings.to_dict() | {"compile": False})
-        setup, space, _ = replace(self.plan, settings=uncompiled).prepare(self._teachers)
+    def _pretrain(self) -> torch.device:
+        search = replace(self.request, settings=self.request.settings.having(compile=False)).resolve()
+        job, runtime, seed = search.job, Runtime(search.job), search.job.settings.seed
         self._teachers.mkdir()
-        draws, taken = Draws(space, setup.settings.seed), set[str]()
-        with setup.running():
-            while len(taken) != self.plan.strategy.trials and (draw := draws.next(taken)):
+        draws, taken = Draws(search.space, seed), set[str]()
+        with runtime.running():
+            while len(taken) != search.strategy.trials and (draw := draws.next(taken)):
                 taken.add(draw.key)
-                drive_one(lambda: teachers_for(setup, draw.graph, setup.settings.seed), setup.stop)
-        return setup
+                teach = partial(starting_weights, job, runtime, job.plan(draw.graph), seed, seed, None, self._teachers)
+                drive_one(teach, runtime.stop)
+        return job.device
 
     def search(self, **changes: Any) -> Callable[[], list[Trial]]:
         return partial(_our_search, self.data, self._teachers, self.options | changes)
@@ -123,7 +125,7 @@ class SearchContest:
     def baseline(self, kind: str, side_by_side: bool = False, every: int = 1) -> Iterator[tuple[str, float]]:
         """For `every`th of the trials that `ours` last ran, the longest first, in one process or in several."""
         count = (_GPU_PROCESSES if self.device.type == "cuda" else core_count()) if side_by_side else 1
-        with _fresh_processes(count, plan=self.plan) as pool:
+        with _fresh_processes(count, request=self.request) as pool:
             for state in ("cold", "warm"):
                 list(pool.map(_meet, range(count)))
                 start = time.perf_counter()

@@ -11,8 +11,9 @@ from ..errors import InputError
 from ..graph import Graph, Optimization
 from ..models import Network, Traits
 from ..models.weights import State
+from ..resolving.job import Job
 from ..training.fitting import node_seeds
-from ..training.setup import Setup
+from ..training.runtime import Runtime
 
 
 @dataclass(frozen=True)
@@ -30,18 +31,20 @@ class Workload:
     precision: torch.dtype
 
     @classmethod
-    def of(cls, setup: Setup, graph: Graph) -> "Workload":
+    def of(cls, job: Job, runtime: Runtime, graph: Graph) -> "Workload":
         """A teacher with no weights keeps random ones: they cost the same to run."""
         if graph.stages or graph.has_custom_losses or any(node.batch_stats for node in graph.nodes.values()):
-            raise InputError("the baselines have no stages, custom losses, penalties or batch_stats; time a graph without")
+            raise InputError(
+                "the baselines have no stages, custom losses, penalties or batch_stats; time another graph"
+            )
         templates, starts, traits = {}, {}, {}
-        for (name, node), seed in zip(graph.nodes.items(), node_seeds(graph, setup.settings.seed), strict=True):
-            model = setup.models.of(name, node)
+        for (name, node), seed in zip(graph.nodes.items(), node_seeds(graph, job.settings.seed), strict=True):
+            model = job.models.of(name, node)
             templates[name], traits[name] = model.template, model.traits
-            starts[name] = setup.models.stored(model, node.weights) if node.weights else setup.models.fresh(model, seed)
-        options = {name: setup.optimization(name, node) for name, node in graph.nodes.items()}
-        shared = setup.train, setup.held_out, setup.shape[1:], setup.settings.label_smoothing
-        return cls(graph, templates, starts, traits, options, *shared, setup.device, setup.batches.precision)
+            starts[name] = job.models.stored(model, node.weights) if node.weights else job.models.fresh(model, seed)
+        options = {name: job.optimization(name, node) for name, node in graph.nodes.items()}
+        shared = runtime.train, runtime.held_out, job.batches.sample[1:], job.settings.label_smoothing
+        return cls(graph, templates, starts, traits, options, *shared, job.device, job.batches.precision)
 
     def network(self, name: str) -> Network:
         network = copy.deepcopy(self.templates[name])
@@ -59,8 +62,8 @@ class StockNode:
         if self.attends and not traits.returns_map:
             self.network.get_submodule(f"module.{traits.layer}").register_forward_hook(self._tap)
 
-    def _tap(self, module: nn.Module, inputs: object, output: Tensor) -> None:
-        self.features = output.clone()
+    def _tap(self, module: nn.Module, inputs: object, output: Tensor | tuple[Tensor, ...]) -> None:
+        self.features = (output[0] if isinstance(output, tuple) else output).clone()
 
     def __call__(self, images: Tensor) -> tuple[Tensor, Tensor | None, Tensor | None]:
         if self.network.training != self.trained:

@@ -8,7 +8,7 @@ import typer
 
 from .. import __version__
 from ..errors import Interrupted, KtgError
-from . import inspecting, jobs, machine, inference
+from . import inference, inspecting, jobs, machine
 from .console import say, show_log, stderr
 
 app = typer.Typer(

@@ -44,6 +44,8 @@ def predict(
     allow_code: o.AllowCode = False,
 ) -> None:
     """Classify pictures."""
+    from ..data.dataset import printable
+
     classifier = _load(folder, node, allow_code, device=device, precision=precision)
     for path, probabilities in classifier.predict(pictures):
         values, indices = probabilities.topk(min(top, len(probabilities)))
@@ -51,7 +53,7 @@ def predict(
         if as_json:
             say(json.dumps({"picture": str(path), "class": next(iter(best)), "probabilities": best}))
         else:
-            say(f"{path}: " + ", ".join(f"{name} ({percent(p)})" for name, p in best.items()))
+            say(f"{printable(path)}: " + ", ".join(f"{name} ({percent(p)})" for name, p in best.items()))
 
 
 def export(

@@ -66,7 +66,7 @@ def preset(
     """Print a known method as a graph file, or a paper's recipe as a settings file, ready to edit."""
     from ..graph import PRESETS
     from ..graph.documents import to_yaml
-    from ..training.recipes import RECIPES
+    from ..resolving.recipes import RECIPES
 
     if name is None:
         rows = [(key, ", ".join(chosen.models), chosen.summary) for key, chosen in PRESETS.items()]
@@ -74,7 +74,8 @@ def preset(
         table(
             "Recipes, for --recipe",
             ("name", ""),
-            [(key, to_yaml(values).strip()) for key, values in RECIPES.items()],
+            [("auto", "The default: chosen from the data's size and the epochs")]
+            + [(key, to_yaml(values).strip()) for key, values in RECIPES.items()],
         )
     elif name.lower() in RECIPES:
         # Commented out, because a value that is set no longer follows --epochs or the image size.

@@ -29,30 +29,28 @@ def _run(job: Any, *arguments: Any, out: Path, allow_code: bool, tensorboard: bo
 def train(
     graph: o.GraphName = "mutual",
     data: o.DataOrInherited = None,
-    out: Annotated[Path | None, typer.Option(help="The run's folder. Default: runs/ and the graph's name.")] = None,
+    out: Annotated[
+        Path | None, typer.Option(help="The run's folder. Default: runs/ and the graph's name.", callback=o.a_folder)
+    ] = None,
     models: o.Models = None,
     nodes: o.Nodes = None,
+    loss: Annotated[
+        str | None, typer.Option(help="A custom loss for every edge between nodes: package.module:name.")
+    ] = None,
     settings: o.SettingsFile = None,
     allow_code: o.AllowCode = False,
     tensorboard: TensorBoardFlag = False,
     **options: Any,
 ) -> None:
     """Train a graph on all the training data, and report test accuracy."""
-    from ..graph.lookup import graph_from
+    from ..graph.lookup import located, with_loss
 
-    checked = graph_from(graph, o.typed_models(models), nodes)  # before torch loads, so that a typo fails at once
+    chosen = located(graph, o.typed_models(models), nodes)  # before torch loads, so that a typo fails at once
+    for name in o.typed_losses(loss):
+        chosen = chosen._replace(graph=with_loss(chosen.graph, name))
     out = out or Path("runs", Path(graph).resolve().stem + ("-winner" if Path(graph, "best.yaml").exists() else ""))
-    chosen = checked if models or nodes else graph  # by name, so that errors name the file
-    from ..training.inheritance import inherited
-
-    source, starting = inherited(graph, data, settings)
-    common: dict[str, Any] = {
-        "out": out,
-        "settings": starting,
-        "allow_code": allow_code,
-        "tensorboard": tensorboard,
-    }
-    show_run(_run(ktg_fast.train, chosen, source, **common, **options))
+    options |= {"data": data, "settings": settings}
+    show_run(_run(ktg_fast.train, chosen, out=out, allow_code=allow_code, tensorboard=tensorboard, **options))
     say(f"The weights and result.json are in {out}. To see more:")
     suggest("report", out)
 
@@ -66,6 +64,9 @@ def search(
     target: Annotated[str | None, typer.Option(help="The target's model, or ensemble. Default: resnet32.")] = None,
     models: Annotated[
         str | None, typer.Option(help="The other nodes' choices, separated by commas. Default: the paper's.")
+    ] = None,
+    losses: Annotated[
+        str | None, typer.Option(help="The edges' choices of loss, such as prob-closer,package.module:name.")
     ] = None,
     space: Annotated[
         Path | None, typer.Option(help="A space file, in place of --nodes, --target and --models.")
@@ -89,6 +90,7 @@ def search(
         "nodes": nodes,
         "target": target,
         "models": o.typed_models(models) or None,
+        "losses": o.typed_losses(losses) or None,
         "space": space,
         "first": first,
     }
@@ -124,7 +126,7 @@ def distill(
     run: o.Job,
     model: Annotated[str | None, typer.Option(help="The student's. Default: the first member's.")] = None,
     data: o.InheritedData = None,
-    out: Annotated[Path | None, typer.Option(help="Default: DIR-distilled.")] = None,
+    out: Annotated[Path | None, typer.Option(help="Default: DIR-distilled.", callback=o.a_folder)] = None,
     temperature: float = 4.0,
     settings: o.SettingsFile = None,
     allow_code: o.AllowCode = False,

@@ -33,7 +33,9 @@ def bench(
     nodes: o.Nodes = None,
     steps: Annotated[int, typer.Option(min=1, help="Steps in an epoch of random images.")] = 20,
     rounds: Annotated[int, typer.Option(min=1, help="Timed epochs for each contender.")] = 3,
-    out: Annotated[Path | None, typer.Option(help="Also write the timings to this JSON file.")] = None,
+    out: Annotated[
+        Path | None, typer.Option(help="Also write the timings to this JSON file.", callback=o.a_json_file)
+    ] = None,
     profile: Annotated[bool, typer.Option("--profile", help="Write trace.json, beside --out, for Perfetto.")] = False,
     settings: o.SettingsFile = None,
     allow_code: o.AllowCode = False,

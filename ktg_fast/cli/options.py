@@ -8,6 +8,10 @@ from typing import Annotated, Any
 
 import typer
 
+import ktg_fast
+
+from ..errors import imported
+
 _FILE_SUFFIXES = {".json", ".yaml", ".yml", ".csv", ".html", ".pt", ".pth", ".ckpt", ".safetensors", ".onnx", ".zip"}
 
 
@@ -41,22 +45,24 @@ Models = Annotated[str | None, typer.Option(help="Models, separated by commas, t
 Nodes = Annotated[int | None, typer.Option(help="How many nodes a preset has.")]
 SettingsFile = Annotated[Path | None, typer.Option("--settings", help="A settings file. Flags override it.")]
 AllowCode = Annotated[
-    bool, typer.Option("--allow-code", help="Import the package.module:factory models that files name.")
+    bool, typer.Option("--allow-code", help="Import the package.module:name models and losses that files name.")
 ]
 Device = Annotated[str, typer.Option(help="auto, cpu, cuda or cuda:N.")]
 
 SETTINGS = {
-    "recipe": "accv or eccv: the defaults for all of these. Default: accv, or eccv in an ensemble search.",
-    "epochs": "The schedule scales with it. Default: 200 (accv), 300 (eccv).",
-    "batch_size": "Default: 64 (accv), 128 or 16 (eccv, by image size).",
+    "recipe": "auto, accv or eccv: the defaults for all of these. Default: auto, which follows the data and epochs.",
+    "epochs": "The schedule scales with it. Default: 200, or 300 (eccv).",
+    "batch_size": "Default: the recipe's.",
     "seed": "Default: 0.",
     "device": "auto, cpu, cuda or cuda:N.",
     "precision": "auto, bf16 or fp32. auto is bf16 where the hardware has it.",
     "deterministic": "Make CUDA results repeat bit for bit.",
+    "verify": "Before training, check a new GPU and measure supplied teachers. Default: yes.",
+    "compile": "Compile the networks' blocks on CUDA. Default: where the job is long enough for it to pay.",
     "optimizer": "sgd, adamw or another torch.optim class.",
-    "lr": "Default: 0.1 for SGD, else 0.001, and a tenth of that for pretrained models.",
+    "lr": "Default: what suits the optimizer and the recipe, and a tenth of that for pretrained models.",
     "momentum": "Default: 0.9.",
-    "weight_decay": "Default: 5e-4 (accv), 1e-4 (eccv).",
+    "weight_decay": "Default: 5e-4, or 1e-4 (eccv).",
     "schedule": "step, cosine, polynomial, inverse or constant.",
     "milestones": "Epochs at whose start the rate falls, such as 13,18.",
     "warmup": "Epochs of linear warm-up.",
@@ -66,7 +72,7 @@ SETTINGS = {
     "flip": "Mirror images at random. Default: follows the data.",
 }
 STRATEGY = {
-    "trials": "Default: 1,500 (accv), 6,000 (eccv).",
+    "trials": "Default: 1,500, or 6,000 for an ensemble or under eccv.",
     "minutes": "Start no trial after this long.",
     "sampler": "random or tpe.",
     "pruner": "halving, hyperband or none.",
@@ -78,7 +84,7 @@ STRATEGY = {
     "parallel": "Trials at once in each worker. Default: follows the device.",
     "lease": "Seconds of silence after which a worker's trials go to others. Default: 120.",
 }
-_SWITCHES = {"deterministic", "flip", "shared_seeds"}
+_SWITCHES = {"deterministic", "verify", "compile", "flip", "shared_seeds"}
 _METAVARS = {
     name: metavar
     for metavar, names in {
@@ -119,12 +125,18 @@ def look_for_code_here(allowed: bool) -> bool:
     return allowed
 
 
-def typed_models(text: str | None) -> list[str]:
+def _typed(text: str | None, register: Callable[[str], None]) -> list[str]:
     """Code that the user names on the command line needs no further permission."""
     names = [name.strip() for name in (text or "").split(",") if name.strip()]
     for name in names:
         if look_for_code_here(":" in name):
-            from ..models import blueprint_for, register_model
-
-            register_model(name, blueprint_for(name, allow_code=True).factory)
+            register(name)
     return names
+
+
+def typed_models(text: str | None) -> list[str]:
+    return _typed(text, lambda name: ktg_fast.register_model(name, imported("model", name, allowed=True)))
+
+
+def typed_losses(text: str | None) -> list[str]:
+    return _typed(text, lambda name: ktg_fast.register_edge_loss(name, imported("loss", name, allowed=True)))

@@ -28,6 +28,8 @@ def show_run(result: "TrainResult") -> None:
         ("node", "model", "", "accuracy"),
         rows,
     )
+    for warning in result.warnings:
+        say(f"warning: {warning}", "yellow")
 
 
 def show_search(result: "SearchResult") -> None:
@@ -50,6 +52,8 @@ def show_search(result: "SearchResult") -> None:
     )
     for line in failed_trials(result.trials):
         say(line, "yellow")
+    for warning in (result.best or {}).get("warnings", ()):
+        say(f"warning: in the winning trial, {warning}", "yellow")
     if result.used_up:
         say(f"The space holds only {len(states)} distinct, useful graphs.")
     if result.agreement and (late := result.agreement[0]["last"])["spearman"] is not None:

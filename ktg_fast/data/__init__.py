@@ -5,4 +5,15 @@ from .dataset import Split
 from .feed import Batch, DeviceImages, Feed, Fill
 from .sources import Data, DataLike, open_data, register_data
 
-__all__ = ["Augmentation", "Data", "DataLike", "DeviceImages", "Batch", "Feed", "Fill", "Split", "open_data", "register_data"]
+__all__ = [
+    "Augmentation",
+    "Batch",
+    "Data",
+    "DataLike",
+    "DeviceImages",
+    "Feed",
+    "Fill",
+    "Split",
+    "open_data",
+    "register_data",
+]

@@ -38,6 +38,12 @@ class Augmentation:
         box = [(stored[0] - height) // 2, (stored[1] - width) // 2, height, width, 0]
         return np.tile(np.array(box, np.float32), (count, 1))
 
+    def as_evaluated(self, stored: np.ndarray, shape: tuple[int, ...]) -> Tensor:
+        """A few stored images as a batch [n, *shape] on the host."""
+        boxes, out = self.evaluation_boxes(len(stored), stored.shape[1:3]), torch.empty(len(stored), *shape)
+        cut_with_torch(torch.from_numpy(stored), torch.arange(len(stored)), torch.from_numpy(boxes), "border", out)
+        return out
+
     def training_boxes(self, count: int, stored: Size, random: np.random.Generator) -> np.ndarray:
         boxes = np.tile(np.array([0, 0, *stored, 0], np.float32), (count, 1))
         if self.kind == "shift":

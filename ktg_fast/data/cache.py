@@ -10,9 +10,9 @@ from typing import IO
 import numpy as np
 
 from ..errors import InputError
-from ..jobs import holding, lock_in
 from ..files import cache_folder, digest, file_digest, read_record, remove_scratch, replacing, storing, write_record
 from ..hardware import core_count
+from ..jobs import holding, lock_in
 from .dataset import Size, Split, printable
 from .pictures import read_keyed_picture
 

@@ -15,8 +15,8 @@ import numpy as np
 from torch.utils.data import Dataset
 
 from ..errors import InputError, first_line, unknown
-from ..jobs import holding, lock_in
 from ..files import PathLike, cache_folder, storing
+from ..jobs import holding, lock_in
 from .arrays import data_from_arrays, data_from_npz
 from .dataset import Contents, printable
 from .folders import data_from_folder

@@ -17,7 +17,7 @@ _SAVED_A_VALUE = 4e-12
 
 
 def repeated_blocks(module: nn.Module, taps: Sequence[str] = ()) -> dict[str, nn.Module]:
-    """The outermost composite modules whose class recurs. One that holds one of the `taps` stays eager, for its hook."""
+    """The outermost composite modules whose class recurs. Those with `taps` stay eager, for the hooks."""
     containers = nn.Sequential, nn.ModuleList, nn.ModuleDict
     composite = {n: m for n, m in module.named_modules() if n and any(m.children()) and not isinstance(m, containers)}
     counts = Counter(map(type, composite.values()))

@@ -67,7 +67,12 @@ class Engine:
         self._metrics = torch.zeros(self._lane.width, device=self.device)
 
     def step(
-        self, inputs: Tensor, labels: Tensor, progress: float = 1.0, lr_scale: float = 1.0, indices: Tensor | None = None
+        self,
+        inputs: Tensor,
+        labels: Tensor,
+        progress: float = 1.0,
+        lr_scale: float = 1.0,
+        indices: Tensor | None = None,
     ) -> None:
         """One update of every trained node. Each node's learning rate is its own times `lr_scale`."""
         size = self._batches.size

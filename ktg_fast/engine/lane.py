@@ -73,7 +73,9 @@ class Lane:
         if self.plan.reads_weights:
             self.stream.run("step", self._step_on_one_stream, progress, lrs, seeds, metrics)
             return self._in_flight.append((self.stream.record(), fill))
-        self._fan_out("forward", [(n, node.forward, (self._batch.images, seeds[n])) for n, node in enumerate(self.nodes)])
+        self._fan_out(
+            "forward", [(n, node.forward, (self._batch.images, seeds[n])) for n, node in enumerate(self.nodes)]
+        )
         self.stream.run("loss", self._loss, progress, metrics)
         if self.terms:
             self.stream.run("terms", self._unfused_terms, lrs, seeds[0] + 1, metrics)
@@ -130,7 +132,11 @@ class Lane:
         self._progress.fill_(progress)
         torch._foreach_copy_(*self._to_loss)
         out = self._fused_loss()
-        stacks: Any = {LOGITS: out.logits if out.shared is None else out.logits + out.shared, AUX: out.aux, MAP: out.maps}
+        stacks: Any = {
+            LOGITS: out.logits if out.shared is None else out.logits + out.shared,
+            AUX: out.aux,
+            MAP: out.maps,
+        }
         torch._foreach_copy_(self._gradients, [stacks[kind][n] for kind, n in self._returns])
         metrics.copy_(out.metrics)
         if self._layer_gradients:
@@ -158,7 +164,7 @@ class Lane:
         with self._executor.seeded(seeds[0] + 1):
             total = self.terms.total(views, self._batch, self._progress, metrics)
             roots = [root for slot in slots for root in slot.take_roots()] + [(total, None)] * total.requires_grad
-            torch.autograd.backward(*zip(*roots, strict=True))
+            torch.autograd.backward([values for values, _ in roots], [gradient for _, gradient in roots])
         for slot, lr in zip(slots, lrs, strict=True):
             if slot.optimizer:
                 slot.optimizer.set_lr(lr)

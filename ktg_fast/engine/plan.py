@@ -150,7 +150,9 @@ def _needs_of(
         inputs = _inputs_of(term, {n: _view(outputs[n], models[n].traits, None) for n in shapes}, device)
         reads_weights |= "weights" in inputs
         for n, own in zip(term.nodes, term.layers, strict=True):
-            needs[n] |= shapes[n] if inputs & {"features", "weights"} else {LAYER + k: shapes[n][LAYER + k] for k in own}
+            needs[n] |= (
+                shapes[n] if inputs & {"features", "weights"} else {LAYER + k: shapes[n][LAYER + k] for k in own}
+            )
     return needs, reads_weights
 
 

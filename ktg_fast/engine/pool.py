@@ -50,7 +50,11 @@ class SlotPool:
         reason = slot.traits.obstacle and f"it cannot be captured: {slot.traits.obstacle}"
         if not reason and slot.optimizer and not slot.optimizer.replayable:
             reason = "its optimizer cannot be captured; SGD, Adam and AdamW can"
-        if self.executor.captures and reason and (line := f"{spec.model.name} is slower because {reason}") not in self._said:
+        if (
+            self.executor.captures
+            and reason
+            and (line := f"{spec.model.name} is slower because {reason}") not in self._said
+        ):
             self._said.add(line)
             log.warning("%s", line)
         return slot

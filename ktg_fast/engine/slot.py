@@ -12,7 +12,7 @@ from torch import Tensor, nn
 from ..errors import first_line
 from ..loss import attention_map
 from ..loss.maps import pooled
-from ..models import Network, NodeOutputs, Traits
+from ..models import NodeOutputs, Traits
 from ..models.folding import Folding
 from .batched import batched
 from .compiling import repeated_blocks

@@ -1,6 +1,6 @@
 """One run's unfused terms, with their parameters' optimizers."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 
 import torch
 from torch import Tensor, nn
@@ -10,6 +10,8 @@ from ..loss.custom import CustomLosses, NodeView
 from ..seeding import derive_seed, seeded
 from .optimizer import NodeOptimizer
 from .plan import StepPlan, dry_run
+
+TERM_WEIGHTS = "terms/weights/"
 
 
 class Terms:
@@ -33,7 +35,7 @@ class Terms:
         """Each edge's loss also goes to its place in `metrics`."""
         assert batch.labels is not None
         values = self.losses(views, batch.labels, batch.indices, progress)
-        for built, value in zip(self.losses, values, strict=True):
+        for built, value in zip(self.losses.built, values, strict=True):
             if built.term.row is not None:
                 metrics[built.term.row] = value.detach()
         return sum(values[1:], values[0])
@@ -45,16 +47,20 @@ class Terms:
             optimizer.step()
             optimizer.zero_grad()
 
-    def weights(self) -> dict[str, Tensor]:
-        modules = {built.term.key: built.function for built in self.losses if isinstance(built.function, nn.Module)}
-        return {f"{key}/{name}": x for key, module in modules.items() for name, x in module.state_dict().items()}
-
-    def optimizer_states(self) -> list[dict[str, Tensor]]:
-        return [optimizer.state() for optimizer in self._optimizers.values()]
+    def state(self) -> dict[str, dict[str, Tensor]]:
+        """The tensors to save, under their prefixes."""
+        modules = {
+            built.term.key: built.function for built in self.losses.built if isinstance(built.function, nn.Module)
+        }
+        weights = {f"{key}/{name}": x for key, module in modules.items() for name, x in module.state_dict().items()}
+        optimizers = enumerate(self._optimizers.values())
+        return {TERM_WEIGHTS: weights} | {f"terms/{k}/optimizer/": optimizer.state() for k, optimizer in optimizers}
 
     @torch.no_grad()
-    def load(self, weights: Mapping[str, Tensor], optimizer_states: Sequence[Mapping[str, Tensor]]) -> None:
-        for name, tensor in self.weights().items():
-            tensor.copy_(weights.get(name, tensor))
-        for optimizer, state in zip(self._optimizers.values(), optimizer_states, strict=False):
-            optimizer.load(state)
+    def load(self, under: Callable[[str], Mapping[str, Tensor]]) -> None:
+        """`under` gives the saved tensors with a prefix. Format 1 saved none."""
+        saved = under(TERM_WEIGHTS)
+        for name, tensor in self.state()[TERM_WEIGHTS].items():
+            tensor.copy_(saved.get(name, tensor))
+        for k, optimizer in enumerate(self._optimizers.values()):
+            optimizer.load(under(f"terms/{k}/optimizer/") or None)

@@ -3,14 +3,22 @@
 import os
 from collections.abc import Mapping, Sequence
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 from ..errors import InputError
 from ..files import PathLike
 from .presets import PRESETS, preset
 from .schema import Graph
 
-GraphLike = Graph | Mapping[str, Any] | PathLike
+
+class Located(NamedTuple):
+    """A graph that has been read, and the file or folder that it came from."""
+
+    graph: Graph
+    origin: Path | None
+
+
+GraphLike = Graph | Mapping[str, Any] | PathLike | Located
 
 
 def is_preset(graph: GraphLike) -> bool:
@@ -27,6 +35,26 @@ def _file_of(path: Path) -> Path:
         if (path / name).exists():
             return path / name
     raise InputError(f"{path}: is neither a run nor a finished search; give a graph file, or let the search finish")
+
+
+def located(graph: GraphLike, models: Sequence[str] = (), nodes: int | None = None) -> Located:
+    if isinstance(graph, Located):
+        return graph
+    on_disk = isinstance(graph, str | os.PathLike) and not is_preset(graph)
+    return Located(graph_from(graph, models, nodes), Path(graph) if on_disk else None)  # type: ignore[arg-type]
+
+
+def with_loss(graph: Graph, loss: str) -> Graph:
+    """Each edge between two nodes gets `loss` in place of its own terms, and keeps its gate and weight."""
+    document = graph.to_dict()
+    for part in (document, *document.get("stages", {}).values()):
+        part["edges"] = [
+            {key: edge[key] for key in ("from", "to", "gate", "weight") if key in edge} | {"loss": loss}
+            if edge["from"] in part["nodes"]
+            else edge
+            for edge in part["edges"]
+        ]
+    return Graph.from_dict(document)
 
 
 def graph_from(graph: GraphLike, models: Sequence[str] = (), nodes: int | None = None) -> Graph:

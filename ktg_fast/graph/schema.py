@@ -75,6 +75,8 @@ class Node(DocumentModel):
     normalize: Normalize | None = None
     training: Optimization = Optimization()
     penalty: Text | None = None
+    classes: Annotated[tuple[Text, ...], Listed] | None = None  # in the order of its logits
+    trusted: bool | None = None
 
     @field_validator("weights")
     @classmethod

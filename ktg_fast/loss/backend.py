@@ -38,7 +38,7 @@ class Backend(Protocol):
         """`inputs` must be detached."""
 
     def bind(self, inputs: LossInputs) -> Callable[[], LossAndGradients]:
-        """`compute` for buffers that are filled anew each step. It may reuse its outputs, and leave `per_node` empty."""
+        """`compute` for buffers that each step fills. It may reuse its outputs, and leave `per_node` empty."""
 
 
 class WithGradients(torch.autograd.Function):

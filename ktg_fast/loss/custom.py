@@ -2,7 +2,7 @@
 
 import copy
 import inspect
-from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
+from collections.abc import Callable, Collection, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from typing import Any
 
@@ -104,7 +104,8 @@ class Term:
 
     def build(self, examples: Sequence[NodeView] | Mapping[int, NodeView] | None, copies: bool) -> "BuiltTerm":
         """A class is built with the edge's numbers, and a function or a module is called with them."""
-        definition, numbers = self.definition, {} if self.edge is None else dict(self.edge.options or {})
+        definition: Any = self.definition
+        numbers = {} if self.edge is None else dict(self.edge.options or {})
         if self.edge is not None and takes_temperature(definition):
             numbers["temperature"] = self.edge.temperature
         elif self.edge is not None and self.edge.temperature != 1:
@@ -114,7 +115,7 @@ class Term:
             for name in numbers.keys() - accepted.keys():
                 known = accepted.keys() - {"source", "destination", "labels", "indices"}
                 raise InputError(f"{self.place}: options: " + unknown("option", name, sorted(known)))
-        if not inspect.isclass(definition):
+        if not inspect.isclass(self.definition):
             copies &= isinstance(definition, nn.Module)
             return BuiltTerm(self, copy.deepcopy(definition) if copies else definition, numbers)
         roles = ("source", "destination") if self.edge else ("node",)
@@ -168,10 +169,9 @@ def terms_of(graph: Graph, allow_code: bool = False) -> tuple[Term, ...]:
 class CustomLosses(nn.ModuleList):
     """A graph's built terms, under their gates."""
 
-    __iter__: Callable[[], Iterator[BuiltTerm]]  # type: ignore[assignment]
-
     def __init__(self, terms: Collection[BuiltTerm]) -> None:
         super().__init__(terms)
+        self.built = tuple(terms)
         self._gates = weighted_gates([built.term.edge for built in terms if built.term.edge is not None])
         self._gatings: dict[torch.device, Gating] = {}
 
@@ -180,6 +180,6 @@ class CustomLosses(nn.ModuleList):
     ) -> list[Tensor]:
         if progress.device not in self._gatings:
             self._gatings[progress.device] = Gating(self._gates, progress.device)
-        values = [built(built.term.views(views), labels, indices) for built in self]
+        values = [built(built.term.views(views), labels, indices) for built in self.built]
         gates = self._gatings[progress.device](progress) if self._gates else ()
         return [gate * value for gate, value in zip(gates, values, strict=False)] + values[len(self._gates) :]

@@ -125,11 +125,16 @@ class GraphLoss(nn.Module):
         )
         with torch.autocast(device.type, enabled=False) if torch.is_autocast_enabled(device.type) else nullcontext():
             computed = self.on(device).compute(inputs)
-        per_node, metrics = WithGradients.apply(stacked, heads, seen, computed.per_node, *computed[2:]), computed.metrics
+        per_node, metrics = (
+            WithGradients.apply(stacked, heads, seen, computed.per_node, *computed[2:]),
+            computed.metrics,
+        )
         if len(self.custom):
             views = [self._view(i, stacked[i], features, modules) for i in range(len(stacked))]
             losses, metrics = list(per_node), metrics.clone()
-            for built, value in zip(self.custom, self.custom(views, inputs.labels, indices, progress), strict=True):
+            for built, value in zip(
+                self.custom.built, self.custom(views, inputs.labels, indices, progress), strict=True
+            ):
                 losses[built.term.nodes[-1]] = losses[built.term.nodes[-1]] + value
                 if built.term.row is not None:
                     metrics[built.term.row] = value.detach()

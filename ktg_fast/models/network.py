@@ -23,7 +23,13 @@ class Network(nn.Module):
     scale: Tensor | None
     order: Tensor | None
 
-    def __init__(self, module: nn.Module, normalize: Statistics | None = None, colour: bool = False, order: Sequence[int] | None = None) -> None:
+    def __init__(
+        self,
+        module: nn.Module,
+        normalize: Statistics | None = None,
+        colour: bool = False,
+        order: Sequence[int] | None = None,
+    ) -> None:
         """`order` gives, for each of the job's classes, its place among the module's logits."""
         super().__init__()
         self.module, self.colour = module, colour

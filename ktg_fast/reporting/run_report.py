@@ -28,6 +28,7 @@ def run_sections(folder: Path) -> tuple[str, list[Section]]:
     if result:
         headline = f"{result.target}: {percent(result.accuracy)} on the {result.split} split, "
         headline += f"at the last epoch ({result.epochs}), seed {result.seed}."
+        headline += "".join(f" Warning: {warning}." for warning in result.warnings)
     elif reason := divergence(folder):
         headline = f"Failed: {reason}."
     else:

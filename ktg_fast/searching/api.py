@@ -10,8 +10,8 @@ from ..data import DataLike
 from ..errors import InputError
 from ..files import PathLike
 from ..graph.lookup import GraphLike
+from ..resolving.settings import Settings, SettingsLike, settings_from
 from ..training.events import Callback
-from ..training.settings import Settings, SettingsLike, settings_from
 from .request import Models, SearchRequest, SpaceLike
 from .scale_out import local_workers, on_device, run_on_dask, worker_devices
 from .standings import SearchResult, status
@@ -40,6 +40,7 @@ def search(
     nodes: int | None = None,
     target: str | None = None,
     models: Models | None = None,
+    losses: Sequence[str] | None = None,
     first: Sequence[GraphLike] = (),
     storage: str | None = None,
     workers: int | None = None,
@@ -52,23 +53,24 @@ def search(
 
     The space is `space`, or the papers' for `nodes` (3), `target` (a model, or "ensemble") and `models` (names, or
     names mapped to factories). `options` are fields of `Strategy` and `Settings`. `first` graphs are tried first.
+    `losses` replaces the space's choices of loss.
     """
     folder = Path(out)
     chosen, strategy = divided_options(settings, options)
     if dask and workers:
         raise InputError("--dask runs one worker on each of the cluster's; leave --workers out")
-    request = SearchRequest(data, chosen, strategy, space, nodes, target, models, first, allow_code)
+    request = SearchRequest(data, chosen, strategy, space, nodes, target, models, first, allow_code, losses)
     store = Storage(folder, storage)
     devices = ["cpu"] if dask else worker_devices(chosen.device, workers)
-    worker = Worker(on_device(request, devices[0]), folder, store, callbacks)
-    with worker.setup.running():
+    worker = Worker(on_device(request, devices[0]).resolve(folder), folder, store, callbacks)
+    with worker.runtime.running():
         if dask:
-            source = worker.setup.data.name if isinstance(data, str | os.PathLike) else data
+            source = worker.job.splits.data.name if isinstance(data, str | os.PathLike) else data
             known = [_anchored(graph) for graph in first]
             run_on_dask(dask, replace(request, data=source, space=_anchored(space), first=known), worker, store)
         else:
             with local_workers(request, folder, store, devices[1:]):
                 worker.run()
     result = status(folder)
-    worker.setup.emit(result.progress)
+    worker.runtime.emit(result.progress)
     return result

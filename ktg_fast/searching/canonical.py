@@ -10,9 +10,14 @@ from ..graph import ENSEMBLE, LABEL, Edge, Graph, Node
 Links = list[list[str]]  # [source][destination]: what joins them, or ""
 
 
+def _described(usual: tuple, *rare: object) -> str:
+    return repr((*usual, *rare) if any(rare) else usual)  # stored studies hold these keys
+
+
 def _describe_edge(edge: Edge) -> str:
     gate = "through" if edge.source == LABEL and edge.gate == "correct" else edge.gate
-    return repr((gate, edge.prob, edge.attention, edge.temperature, edge.weight, edge.attention_weight, edge.loss))
+    usual = gate, edge.prob, edge.attention, edge.temperature, edge.weight, edge.attention_weight, edge.loss
+    return _described(usual, edge.options and sorted(edge.options.items()), edge.layers, edge.source_layers)
 
 
 @functools.lru_cache(256)
@@ -23,9 +28,8 @@ def _content(path: Path, changed_at: int) -> str:
 def _describe_node(node: Node) -> str:
     weights = node.weights and _content(node.weights, node.weights.stat().st_ctime_ns)
     training = sorted((key, repr(getattr(node.training, key))) for key in node.training.model_fields_set)
-    return repr(
-        (node.model, weights, node.pretrained, node.batch_stats, node.layer, node.normalize, training, node.penalty)
-    )
+    usual = node.model, weights, node.pretrained, node.batch_stats, node.layer, node.normalize, training, node.penalty
+    return _described(usual, node.classes)
 
 
 def graph_key(graph: Graph) -> str:

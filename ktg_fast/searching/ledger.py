@@ -18,6 +18,7 @@ from ..files import write_record
 from ..graph import Graph
 from ..jobs import RESULT, holding, lock_in
 from ..lease import Lease
+from ..training.records import TrainResult
 from .draws import Draws
 from .pace import Pace
 from .pruning import Pruner
@@ -208,6 +209,7 @@ class Ledger:
             first: Record = next((trial for trial in record["trials"] if "reason" in trial), {"reason": ""})
             raise (InputError if first.get("raised") else DivergedError)(f"no trial finished; {first['reason']}")
         best = record["leaders"][0]
+        best["warnings"] = TrainResult.read(self.folders.of(best["number"])).warnings
         self.folders.keep_only(leader["number"] for leader in record["leaders"])
         self._graph(trials[best["number"]]).save(self.folder / "best.yaml")
         final = {"best": best, "seconds_left": 0.0, "agreement": agreement(record["trials"], self._marks)}

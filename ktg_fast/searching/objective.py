@@ -9,13 +9,17 @@ from typing import Any
 import optuna
 
 from ..data import DataLike
+from ..engine import StepPlan
 from ..errors import DivergedError, InputError
 from ..graph import Graph
+from ..resolving.checked import check_graph
+from ..resolving.settings import SettingsLike, settings_from
+from ..training.checkpoint import RunState
 from ..training.events import Callback, Epoch
-from ..training.fitting import Fitted, Run, fit
+from ..training.fitting import Run, fit
+from ..training.pretraining import starting_weights
+from ..training.runtime import Runtime
 from ..training.scheduler import Task, drive_one
-from ..training.settings import SettingsLike, settings_from
-from ..training.stages import teachers_for
 from .request import Models, SearchRequest, SpaceLike
 from .strategy import Strategy
 
@@ -50,8 +54,11 @@ class Objective:
         **overrides: Any,
     ) -> None:
         strategy = Strategy.from_dict({"validation": validation})
-        request = SearchRequest(data, settings_from(settings, overrides), strategy, space, nodes, target, models, (), allow_code)
-        self._setup, self.space, _ = request.prepare(None, callbacks)
+        request = SearchRequest(
+            data, settings_from(settings, overrides), strategy, space, nodes, target, models, (), allow_code
+        )
+        search = request.resolve()
+        self._job, self._runtime, self.space = search.job, Runtime(search.job, callbacks), search.space
         self._one_at_a_time = threading.Lock()
 
     def __call__(self, trial: optuna.Trial) -> float:
@@ -63,31 +70,33 @@ class Objective:
         if graph is None:
             raise optuna.TrialPruned
         trial.set_user_attr("graph", graph.to_dict())
-        return self.score(graph, trial)
+        return self._score(self._job.plan(graph), trial)
 
     def score(self, graph: Graph, trial: optuna.Trial | None = None) -> float:
         """Any graph's validation accuracy, or NaN if it diverges. Each epoch is reported to `trial`."""
         _check_study(trial)
-        setup = self._setup
+        return self._score(check_graph(self._job, graph).plans[""], trial)
+
+    def _score(self, plan: StepPlan, trial: optuna.Trial | None) -> float:
+        job, runtime, seed, epochs = self._job, self._runtime, self._job.settings.seed, self._job.settings.epochs
 
         def report(history: list[Epoch]) -> Task[bool]:
             yield from ()
             if trial is None:
                 return True
             trial.report(history[-1].accuracy or 0.0, len(history))
-            return len(history) == setup.settings.epochs or not trial.should_prune()
+            return len(history) == epochs or not trial.should_prune()
 
-        def train(folder: Path) -> Task[Fitted]:
-            teachers = yield from teachers_for(setup, graph, setup.settings.seed)
+        def train(folder: Path) -> Task[RunState | None]:
+            starts = yield from starting_weights(job, runtime, plan, seed, seed)
             name = "graph" if trial is None else f"trial {trial.number}"
-            return (yield from fit(setup, Run(name, graph, setup.settings.seed, folder, teachers, None, report)))
+            return (yield from fit(runtime, Run(name, plan, starts, seed, epochs, folder, None, report)))
 
-        with self._one_at_a_time, tempfile.TemporaryDirectory() as folder, setup.running(keep_slots=True):
-            setup.check(graph)
+        with self._one_at_a_time, tempfile.TemporaryDirectory() as folder, runtime.running(keep_slots=True):
             try:
-                fitted = drive_one(lambda: train(Path(folder)), setup.stop)
+                state = drive_one(lambda: train(Path(folder)), runtime.stop)
             except DivergedError:
                 return float("nan")
-        if not fitted.weights:
+        if state is None:
             raise optuna.TrialPruned
-        return fitted.history[-1].accuracy or 0.0
+        return state.history[-1].accuracy or 0.0

@@ -1,4 +1,4 @@
-"""A search as its caller described it, and as one worker prepares it."""
+"""A search as its caller described it, and as one worker resolves it."""
 
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
@@ -8,24 +8,35 @@ from typing import Any
 from torch import nn
 
 from ..data import DataLike, open_data
-from ..engine.pool import map_size
-from ..errors import InputError, unknown
+from ..engine.plan import map_size
+from ..errors import InputError, naming, unknown
 from ..files import PathLike
 from ..graph import ENSEMBLE, Graph
 from ..graph.lookup import GraphLike, graph_from, is_preset
-from ..loss.custom import EDGE_LOSSES, PENALTIES
+from ..loss.custom import EDGE_LOSSES, edge_loss, takes_temperature
 from ..loss.maps import common_size
 from ..models import Factory
-from ..training.events import Callback
-from ..training.recipes import SMALL
-from ..training.settings import Settings
-from ..training.setup import Setup
-from ..training.stages import graph_identity
+from ..resolving.checked import check_graph, check_node
+from ..resolving.identity import code_identity, job_identity, node_identity
+from ..resolving.job import Job, resolve_job
+from ..resolving.recipes import SMALL
+from ..resolving.settings import Settings
 from .space import LOSSES, PAPER_MODELS, Space, useful_part
 from .strategy import PAPER_TRIALS, Strategy
 
 SpaceLike = Space | Mapping[str, Any] | PathLike
 Models = Sequence[str] | Mapping[str, Factory]
+
+
+@dataclass(frozen=True)
+class Search:
+    """Resolved and checked."""
+
+    job: Job
+    space: Space
+    first: tuple[Graph, ...]
+    strategy: Strategy
+    identity: dict[str, Any]
 
 
 @dataclass(frozen=True)
@@ -41,43 +52,27 @@ class SearchRequest:
     models: Models | None = None
     first: Sequence[GraphLike] = ()
     allow_code: bool = False
+    losses: Sequence[str] | None = None
 
-    def prepare(self, teachers: Path | None, callbacks: Sequence[Callback] = ()) -> tuple[Setup, Space, list[Graph]]:
+    def resolve(self, folder: Path | None = None) -> Search:
         """Load the data and check everything that a trial could ask for."""
-        own = dict(self.models) if isinstance(self.models, Mapping) else {}
-        if any(isinstance(model, nn.Module) for model in own.values()):
+        custom = dict(self.models) if isinstance(self.models, Mapping) else {}
+        if any(isinstance(model, nn.Module) for model in custom.values()):
             raise InputError("models: every trial builds its own, so give factories, not modules")
-        space = self._given_space()
-        data = open_data(self.data)
-        space = space or self._paper_space(small=(self.settings.image_size or min(data.size)) <= SMALL)
-        settings = self.settings
-        if space.target == ENSEMBLE and "recipe" not in settings.model_fields_set:
-            settings = Settings.from_dict(settings.to_dict() | {"recipe": "eccv"})
-        first = [self._known(graph, space) for graph in self.first]
+        space, data, settings = self._given_space(), open_data(self.data), self.settings
+        space = space or self._paper_space(small=(settings.image_size or min(data.size)) <= SMALL)
+        space = Space.from_dict(space.to_dict() | {"losses": self.losses}) if self.losses else space
+        paper = settings.recipe if settings.recipe != "auto" else "eccv" if space.target == ENSEMBLE else "accv"
+        strategy = self.strategy.model_copy(update={"trials": self.strategy.trials or PAPER_TRIALS[paper]})
+        first = tuple(self._known(graph, space) for graph in self.first)
         nodes = [*space.possible_nodes(), *(item for graph in first for item in graph.nodes.items())]
-        setup = Setup(
-            data,
-            settings,
-            nodes,
-            models=own,
-            allow_code=self.allow_code,
-            validation=self.strategy.validation,
-            runs=self._runs(settings),
-            teachers=teachers,
-            callbacks=callbacks,
-        )
-        for graph in first:
-            setup.check(graph)
-        try:
-            return setup, _checked(space, setup), first
-        except InputError as error:
-            raise InputError(f"{self.space}: {error}" if isinstance(self.space, str | Path) else str(error)) from error
-
-    def _runs(self, settings: Settings) -> float:
-        """About how many whole runs the search comes to. Under a time budget, take a run to last a minute."""
-        strategy, trials = self.strategy, self.strategy.trials or PAPER_TRIALS[settings.recipe]
-        runs = trials * strategy.mean_epochs(settings.epochs) / settings.epochs
-        return min(runs, strategy.minutes or runs) + strategy.leaders * strategy.reruns
+        options: dict[str, Any] = {"models": custom, "allow_code": self.allow_code, "validation": strategy.validation}
+        job = resolve_job(data, settings, nodes, folder, runs=strategy.runs(settings.epochs), **options)
+        known = [check_graph(job, graph).identity for graph in first]
+        with naming(self.space if isinstance(self.space, str | Path) else None):
+            space = _checked(space, job)
+            described = {"space": _identity(space, job), "first": known, "strategy": strategy.identity()}
+        return Search(job, space, first, strategy, job_identity(job) | described)
 
     def _given_space(self) -> Space | None:
         if self.space is None:
@@ -87,8 +82,8 @@ class SearchRequest:
         return Space.from_dict(self.space) if isinstance(self.space, Space | Mapping) else Space.load(self.space)
 
     def _paper_space(self, small: bool) -> Space:
-        own = isinstance(self.models, Mapping) and self.models
-        target = self.target or (next(iter(own)) if own else PAPER_MODELS[0])
+        custom = isinstance(self.models, Mapping) and self.models
+        target = self.target or (next(iter(custom)) if custom else PAPER_MODELS[0])
         usual = ("abn_resnet20" if small else "abn_resnet18",) if target.lower() == ENSEMBLE else PAPER_MODELS
         models = self.models.split(",") if isinstance(self.models, str) else list(self.models or usual)
         return Space.of_papers(3 if self.nodes is None else self.nodes, target, models)
@@ -112,34 +107,32 @@ class SearchRequest:
         return useful
 
 
-def _checked(space: Space, setup: Setup) -> Space:
+def _checked(space: Space, job: Job) -> Space:
     """Also gives an ensemble search the authors' windows, those that fit the maps."""
     for name, node in space.possible_nodes():
-        setup.check_node(name, node, trains=not space.nodes[name].is_frozen or node.weights is None)
-        if node.penalty and node.penalty not in PENALTIES:
-            raise InputError(f'node "{name}": ' + unknown("registered penalty", node.penalty, PENALTIES))
-    for loss in {loss for options in space.options.values() for loss in options["loss"]} - {*LOSSES, *EDGE_LOSSES}:
-        raise InputError(unknown("loss", loss, [*LOSSES, *EDGE_LOSSES]))
+        frozen = space.nodes[name].is_frozen
+        check_node(job, name, node, frozen=frozen, trained=not frozen, teaches=space.reads_logits(name))
+    for loss in space.custom_losses():
+        if loss not in EDGE_LOSSES and ":" not in loss:
+            raise InputError(unknown("loss", loss, [*LOSSES, *EDGE_LOSSES]))
+    tempered = [loss for loss in space.custom_losses() if takes_temperature(edge_loss(loss, job.allow_code))]
     attending = space.attending()
-    sizes = [map_size(n, setup.models.of(n, node).traits) for n, node in space.possible_nodes() if n in attending]
-    if not sizes:
-        return space
-    side = min(common_size(space.attention.windows, sizes))
-    if space.target != ENSEMBLE or "windows" in space.attention.model_fields_set:
-        return space
-    windows = [size for size in ((3, 7, 11) if side >= 14 else (3, 5, 7)) if size <= side]
-    return Space.from_dict(space.to_dict() | {"attention": space.attention.to_dict() | {"windows": windows}})
+    sizes = [map_size(n, job.models.of(n, node).traits) for n, node in space.possible_nodes() if n in attending]
+    changes: dict[str, Any] = {}
+    side = min(common_size(space.attention.windows, sizes)) if sizes else 0
+    if sizes and space.target == ENSEMBLE and "windows" not in space.attention.model_fields_set:
+        windows = [size for size in ((3, 7, 11) if side >= 14 else (3, 5, 7)) if size <= side]
+        changes["attention"] = space.attention.to_dict() | {"windows": windows}
+    return Space.from_dict(space.to_dict() | changes).with_temperature_for(tempered if job.format > 1 else ())
 
 
-def search_identity(setup: Setup, space: Space, first: Sequence[Graph], strategy: Strategy) -> dict[str, Any]:
-    nodes = {
-        name: {model: setup.node_identity(name, node.with_model(model)) for model in node.model}
-        for name, node in space.nodes.items()
-    }
+def _identity(space: Space, job: Job) -> dict[str, Any]:
+    """Compiling a plan for each custom loss and penalty also checks their options and layers."""
+    nodes: dict[str, dict[str, Any]] = {name: {} for name in space.nodes}
+    for name, node in space.possible_nodes():
+        nodes[name][str(node.model)] = node_identity(job, node, job.models.of(name, node))
+    plans = [job.plan(graph) for graph in space.custom_graphs()]
     edges = {f"{source} → {destination}": options for (source, destination), options in space.options.items()}
+    code = code_identity(job, plans, {gate for options in space.options.values() for gate in options["gate"]})
     shared = space.model_dump(mode="json", include={"target", "attention", "ensemble"})
-    return setup.identity() | {
-        "space": {"picks": list(space.parameters.items()), "nodes": nodes, "edges": edges, **shared},
-        "first": [graph_identity(setup, graph) for graph in first],
-        "strategy": strategy.identity(),
-    }
+    return {"picks": list(space.parameters.items()), "nodes": nodes, "edges": edges, "code": code, **shared}

@@ -24,7 +24,6 @@ from ..jobs import JOB, holding, is_held, lock_in
 from ..lease import anyone_alive
 from ..loss.custom import EDGE_LOSSES, PENALTIES
 from ..models.registry import MODELS
-from ..training.settings import Settings
 from .request import SearchRequest
 from .standings import status
 from .storage import Storage
@@ -48,19 +47,20 @@ class Assignment:
     def carry_out(self, wait_for_stop: Callable[[], object]) -> None:
         for registry, entries in zip(REGISTRIES, cloudpickle.loads(self._registered), strict=True):
             registry.update(entries | registry)
-        worker = Worker(*cloudpickle.loads(self._job))
+        request, folder, storage = cloudpickle.loads(self._job)
+        worker = Worker(request.resolve(folder), folder, storage)
 
         def watch() -> None:
             wait_for_stop()
-            worker.setup.stop.set()
+            worker.runtime.stop.set()
 
-        with suppress(Interrupted), worker.setup.running():
+        with suppress(Interrupted), worker.runtime.running():
             threading.Thread(target=watch, daemon=True).start()
             worker.run()
 
 
 def on_device(request: SearchRequest, device: str) -> SearchRequest:
-    return replace(request, settings=Settings.from_dict(request.settings.to_dict() | {"device": device}))
+    return replace(request, settings=request.settings.having(device=device))
 
 
 def worker_devices(device: str, workers: int | None) -> list[str]:
@@ -122,7 +122,7 @@ def _on_dask_worker(assignment: Assignment, client_lock: Path) -> None:
 def _keep_busy(client: Any, worker: Worker, task: tuple[Any, ...]) -> None:
     """Keep one loop on each Dask worker, as they come and go, until the search ends or is stopped."""
     loops: dict[str, Any] = {}
-    while not worker.setup.stop.is_set():
+    while not worker.runtime.stop.is_set():
         try:
             present = client.nthreads(callback_timeout=SCHEDULER_SILENCE)
             for address in loops.keys() - present.keys():
@@ -139,8 +139,8 @@ def _keep_busy(client: Any, worker: Worker, task: tuple[Any, ...]) -> None:
             return
         if states == {"error"}:
             next(iter(loops.values())).result(SCHEDULER_SILENCE)
-        worker.setup.emit(status(worker.folder).progress)
-        worker.setup.stop.wait(_POLL)
+        worker.runtime.emit(status(worker.folder).progress)
+        worker.runtime.stop.wait(_POLL)
     raise Interrupted
 
 

@@ -1,15 +1,15 @@
 """The search space: a choice of model for each node, and of gate, loss and temperature for each edge."""
 
 import functools
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from typing import Annotated, Any, Self
 
-from pydantic import AfterValidator, Field, model_validator
+from pydantic import AfterValidator, Field, PrivateAttr, model_validator
 
 from ..errors import InputError, unknown
 from ..graph import ENSEMBLE, LABEL, Edge, Graph, Node
 from ..graph.document_model import DocumentModel, Frozen, FrozenDict, Listed, Text
-from ..graph.schema import Attention, Ensemble, GateName, Name, Reference, Temperature, Weight
+from ..graph.schema import Attention, Ensemble, GateName, Layers, Name, Reference, Temperature, Weight
 
 MAX_SEARCH_NODES = 32
 PAPER_GATES = ("through", "cutoff", "linear", "correct")
@@ -23,6 +23,7 @@ LOSSES = {
     for direction in ("closer", "apart")
 }
 Params = Mapping[str, Any]
+_OPTION = "options."
 
 
 def _loss_name(text: str) -> str:
@@ -73,21 +74,27 @@ class SpaceEdge(DocumentModel):
     temperature: Temperatures | None = None
     weight: Weights = (1.0,)
     attention_weight: Weights = (1.0,)
+    options: Annotated[dict[str, Annotated[tuple[bool | int | float | str, ...], Listed, Choices]], Frozen] = (
+        FrozenDict()
+    )
+    layers: Layers | None = None  # these three are for a custom loss
+    source_layers: Layers | None = None
 
 
 @functools.lru_cache(4096)
-def _edge(
-    source: str, destination: str, gate: str, loss: str, temperature: float, weight: float, attention: float
-) -> Edge:
+def _edge(source: str, destination: str, picks: FrozenDict[str, Any], tempered: frozenset[str]) -> Edge:
     """Without the values that make no difference, so that equal edges are equal."""
-    values: dict[str, Any] = {
-        "gate": "through" if source == LABEL and gate == "correct" else gate,
-        "weight": weight,
-    }
+    gate, loss = picks["gate"], picks["loss"]
+    values = {"gate": "through" if source == LABEL and gate == "correct" else gate, "weight": picks["weight"]}
     if source != LABEL:
         values |= LOSSES.get(loss, {"loss": loss})
-        values["temperature"] = temperature if values.get("prob", "none") != "none" else 1.0
-        values["attention_weight"] = attention if values.get("attention", "none") != "none" else 1.0
+        values["temperature"] = (
+            picks["temperature"] if values.get("prob", "none") != "none" or loss in tempered else 1.0
+        )
+        values["attention_weight"] = picks["attention_weight"] if values.get("attention", "none") != "none" else 1.0
+    if "loss" in values:
+        options = {key.removeprefix(_OPTION): value for key, value in picks.items() if key.startswith(_OPTION)}
+        values |= {"options": options or None} | {key: picks.get(key) for key in ("layers", "source_layers")}
     changed = {key: value for key, value in values.items() if value != Edge.model_fields[key].default}
     return Edge.from_dict({"from": source, "to": destination, **changed}, place=f"edge {source} → {destination}")
 
@@ -101,6 +108,13 @@ class Space(DocumentModel):
     edges: tuple[SpaceEdge, ...] = ()
     attention: Attention = Attention()
     ensemble: Ensemble = Ensemble()
+    _tempered: frozenset[str] = PrivateAttr(frozenset())
+
+    def with_temperature_for(self, losses: Iterable[str]) -> Self:
+        """The custom losses that take a temperature. For the others it makes no difference."""
+        space = self.model_copy()
+        space._tempered = frozenset(losses)
+        return space
 
     @classmethod
     def of_papers(cls, nodes: int, target: str, models: Sequence[str]) -> "Space":
@@ -133,9 +147,7 @@ class Space(DocumentModel):
                 raise ValueError(place + "a label edge is cross-entropy; remove `loss` and `temperature`")
             seen.add(pair)
         # The fullest graph meets the graph file's own rules, and with it every other.
-        edges = [
-            _edge(*pair, "through", loss, 1, 1, 1) for pair, options in self.options.items() for loss in options["loss"]
-        ]
+        edges = [self._open_edge(pair, loss) for pair, options in self.options.items() for loss in options["loss"]]
         fullest = {(edge.source, edge.destination): edge for edge in edges}
         nodes = {name: {} for name in self.nodes}  # type: ignore[var-annotated]
         document = {
@@ -149,6 +161,10 @@ class Space(DocumentModel):
         except InputError as error:
             raise ValueError(str(error).removeprefix("graph: ")) from None
         return self
+
+    def _open_edge(self, pair: tuple[str, str], loss: str) -> Edge:
+        picks = {key: values[0] for key, values in self.options[pair].items()} | {"gate": "through", "loss": loss}
+        return _edge(*pair, FrozenDict(picks), self._tempered)
 
     @functools.cached_property
     def options(self) -> FrozenDict[tuple[str, str], dict[str, tuple]]:
@@ -168,6 +184,8 @@ class Space(DocumentModel):
                 "temperature": (1.0,) if source == LABEL else edge.temperature or self.temperatures,
                 "weight": edge.weight,
                 "attention_weight": edge.attention_weight,
+                **{_OPTION + name: values for name, values in edge.options.items()},
+                **{key: (getattr(edge, key),) for key in ("layers", "source_layers") if getattr(edge, key)},
             }
         return FrozenDict({pair: options for pair, options in found.items() if options["gate"] != ("cutoff",)})
 
@@ -187,13 +205,31 @@ class Space(DocumentModel):
         looks = {name for name, terms in LOSSES.items() if terms["attention"] != "none"}
         return {end for pair, options in self.options.items() if looks & set(options["loss"]) for end in pair}
 
+    def reads_logits(self, name: str) -> bool:
+        losses = {loss for (source, _), options in self.options.items() if source == name for loss in options["loss"]}
+        return self.target == ENSEMBLE or any(LOSSES[loss]["prob"] != "none" for loss in losses & LOSSES.keys())
+
+    def custom_losses(self) -> set[str]:
+        return {loss for options in self.options.values() for loss in options["loss"]} - LOSSES.keys()
+
+    def custom_graphs(self) -> Iterator[Graph]:
+        """The smallest graph for each use of a custom loss or penalty, with the nodes' first models."""
+        uses = [
+            self._open_edge(pair, loss) for pair, o in self.options.items() for loss in o["loss"] if loss not in LOSSES
+        ]
+        uses += [Edge.from_dict({"from": LABEL, "to": name}) for name, node in self.nodes.items() if node.penalty]
+        for edge in uses:
+            ends = [end for end in (edge.destination, edge.source) if end in self.nodes]
+            nodes = {end: self.nodes[end].with_model(self.nodes[end].model[0], edge.source == LABEL) for end in ends}
+            yield Graph.model_construct(nodes=nodes, target=edge.destination, edges=(edge,))
+
     def graph(self, params: Params) -> Graph | None:
         """The graph for a trial's picks, less the nodes with no path to the target. None if it cannot learn."""
         edges = []
         for (source, destination), options in self.options.items():
-            picks = [params.get(f"{source} → {destination}/{key}", values[0]) for key, values in options.items()]
-            if picks[0] != "cutoff":
-                edges.append(_edge(source, destination, *picks))
+            picks = {key: params.get(f"{source} → {destination}/{key}", values[0]) for key, values in options.items()}
+            if picks["gate"] != "cutoff":
+                edges.append(_edge(source, destination, FrozenDict(picks), self._tempered))
         taught = {edge.destination for edge in edges}
         nodes = {
             n: node.with_model(params.get(f"{n}/model", node.model[0]), n in taught) for n, node in self.nodes.items()

@@ -39,6 +39,11 @@ class Strategy(DocumentModel):
         sizes = [2**s / (s + 1) for s in range(count, -1, -1)]
         return {skipped: size / sum(sizes) for skipped, size in enumerate(sizes)}
 
+    def runs(self, epochs: int) -> float:
+        """About how many whole runs the search comes to. Under a time budget, a run is taken to last a minute."""
+        searching = (self.trials or 1) * self.mean_epochs(epochs) / epochs
+        return min(searching, self.minutes or searching) + self.leaders * self.reruns
+
     def mean_epochs(self, epochs: int) -> float:
         """How long a trial is expected to last."""
         marks = [*self.rungs(epochs), epochs]

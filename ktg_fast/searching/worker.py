@@ -14,17 +14,17 @@ from ..errors import DivergedError, InputError, Interrupted, KtgError, StorageEr
 from ..jobs import enter, holding, lock_in, record_job
 from ..models.weights import DamagedFile
 from ..seeding import derive_seed
-from ..training.checkpoint import Checkpoint
+from ..training.checkpoint import RunState
 from ..training.events import Callback, Epoch
-from ..training.fitting import Fitted, Run, fit
-from ..training.results import write_result
+from ..training.fitting import Run, fit
+from ..training.pretraining import starting_weights
+from ..training.results import save_settings, write_result
+from ..training.runtime import Runtime
 from ..training.scheduler import Task, drive, pause, waited
-from ..training.stages import teachers_for
 from .draws import Draws
 from .ledger import Claim, GiveWay, Ledger
-from .request import SearchRequest, search_identity
+from .request import Search
 from .storage import Storage
-from .strategy import PAPER_TRIALS
 from .studies import TakenOver, new_name
 
 log = logging.getLogger(__name__)
@@ -35,24 +35,21 @@ _PUBLISH_SHARE = 0.02
 
 
 class Worker:
-    def __init__(self, request: SearchRequest, folder: Path, storage: Storage, callbacks: Sequence[Callback] = ()) -> None:
-        """Check the whole job, and record it in `folder` or match it with the record there."""
+    def __init__(self, search: Search, folder: Path, storage: Storage, callbacks: Sequence[Callback] = ()) -> None:
+        """Record the search in `folder`, or match it with the record there."""
+        self.job, self.strategy, self.folder, self._storage = search.job, search.strategy, folder, storage
         self._callbacks = callbacks
         self._from_callback: Exception | None = None
-        self.setup, space, first = request.prepare(folder / "teachers", [self._emit])
-        settings = self.setup.settings
-        self.strategy = request.strategy.model_copy(
-            update={"trials": request.strategy.trials or PAPER_TRIALS[settings.recipe]}
-        )
-        self.limit = self.setup.limit(self.strategy.parallel, space.possible_nodes(), len(space.nodes))
-        self.folder, self._storage, self._draws = folder, storage, Draws(space, settings.seed, first)
+        self.runtime, settings = Runtime(self.job, [self._emit]), self.job.settings
+        self.limit = self.runtime.limit(self.strategy.parallel, len(search.space.nodes))
+        self._draws = Draws(search.space, settings.seed, search.first)
         self._rungs = frozenset(self.strategy.rungs(settings.epochs))
-        identity = search_identity(self.setup, space, first, self.strategy) | {"storage": repr(storage)}
         storage.check()
         with holding(lock_in(folder)):
-            enter(folder, "search", identity, self.setup.about | {"study": new_name()})
+            identity = search.identity | {"storage": repr(storage)}
+            enter(folder, "search", identity, self.job.metadata(folder) | {"study": new_name()})
             if not (folder / "settings.yaml").exists():
-                settings.model_copy(update={"device": "auto"}).save(folder / "settings.yaml")
+                save_settings(self.job, folder, settings.seed)
 
     def _emit(self, event: object) -> None:
         try:
@@ -64,25 +61,25 @@ class Worker:
 
     def run(self) -> None:
         """Work until the search is finished, by this worker or by others."""
-        epochs, stop = self.setup.settings.epochs, self.setup.stop
+        epochs, stop = self.job.settings.epochs, self.runtime.stop
         self.ledger = Ledger(self.folder, self._storage, self._draws, self.strategy, epochs, stop)
-        self._first_limit, self._errors, self._publish_at = (self.limit.now, self.limit.most), 0, 0.0
+        self._first_limit, self._errors, self._publish_at = self.limit.now, 0, 0.0
         self._news: Future[None] = Future()  # done once a trial has reached a rung or ended
         with closing(self.ledger.lease):
             try:
-                drive(self._job, self.limit, stop)
+                drive(self._next_trial, self.limit, stop)
             except Interrupted:
                 self.ledger.publish()
                 raise
 
     def _ask(self, *call: Any) -> Task[Any]:
-        return waited(self.setup.background(*call))
+        return waited(self.runtime.background(*call))
 
     def _announce(self) -> None:
         news, self._news = self._news, Future()
         news.set_result(None)
 
-    def _job(self) -> Task[bool]:
+    def _next_trial(self) -> Task[bool]:
         claim = yield from self._ask(self.ledger.claim)
         if isinstance(claim, Claim):
             try:
@@ -107,11 +104,11 @@ class Worker:
 
         if time.monotonic() >= self._publish_at:
             self._publish_at = float("inf")
-            self.setup.emit((yield from self._ask(publish)))
+            self.runtime.emit((yield from self._ask(publish)))
 
     def _seed(self, claim: Claim) -> int:
         """Trials share a seed, so that they differ by their graphs. A rerun's is fresh, and shared by the leaders."""
-        seed = self.setup.settings.seed
+        seed = self.job.settings.seed
         if claim.rerun is not None:
             return derive_seed(seed, "rerun", claim.rerun)
         return seed if self.strategy.shared_seeds else derive_seed(seed, "trial", claim.trial)
@@ -132,7 +129,7 @@ class Worker:
             raised, spent = not isinstance(error, DivergedError), isinstance(error, torch.AcceleratorError)
         if too_large:  # so the others were not too many
             self.limit.on_memory()
-            self.limit.now, self.limit.most = self._first_limit
+            self.limit.now = self._first_limit
         failure = {"reason": reason, "epochs": len(epochs)} | ({"raised": True} if raised else {})
         yield from self._ask(self.ledger.fail, claim, failure)
         if raised:
@@ -148,12 +145,12 @@ class Worker:
         while True:
             news = self._news
             verdict = yield from self._ask(self.ledger.judge, claim)
-            if verdict is not None or self.setup.stop.is_set():
+            if verdict is not None or self.runtime.stop.is_set():
                 return verdict is not False
             yield news
 
     def _trial(self, claim: Claim, epochs: list[Epoch]) -> Task[None]:
-        setup, ledger, seed = self.setup, self.ledger, self._seed(claim)
+        job, runtime, ledger, seed = self.job, self.runtime, self.ledger, self._seed(claim)
         rungs, folder = self._rungs if claim.rerun is None else frozenset(), ledger.folders.of(claim.trial, claim.rerun)
 
         def report(history: list[Epoch]) -> Task[bool]:
@@ -165,18 +162,21 @@ class Worker:
             yield from self._publish()
             return goes_on
 
-        if claim.resumed and (not (yield from self._survives(claim)) or setup.stop.is_set()):
+        if claim.resumed and (not (yield from self._survives(claim)) or runtime.stop.is_set()):
             return
-        teachers = yield from teachers_for(setup, claim.graph, setup.settings.seed, self.strategy.lease)
-        fitted = yield from fit(setup, Run(claim.name, claim.graph, seed, folder, teachers, rungs, report))
-        if fitted.weights:
-            value = fitted.history[-1].accuracy
-            yield from self._ask(ledger.complete, claim, value, lambda: self._keep(claim, folder, seed, fitted))
+        plan, teachers = job.plan(claim.graph), self.folder / "teachers"
+        starts = yield from starting_weights(
+            job, runtime, plan, seed, job.settings.seed, None, teachers, self.strategy.lease
+        )
+        run = Run(claim.name, plan, starts, seed, job.settings.epochs, folder, rungs, report)
+        if state := (yield from fit(runtime, run)):
+            yield from self._ask(
+                ledger.complete, claim, state.history[-1].accuracy, lambda: self._keep(claim, run, state)
+            )
 
-    def _keep(self, claim: Claim, folder: Path, seed: int, fitted: Fitted) -> None:
+    def _keep(self, claim: Claim, run: Run, state: RunState) -> None:
         """A leader's folder is a finished run, which `evaluate`, `predict` and `export` take."""
-        graph = claim.graph
-        record_job(folder, "train", {"trial": claim.trial}, self.setup.about | {"graph": graph.in_full()})
-        graph.save(folder / "graph.yaml")
-        write_result(self.setup, graph, seed, fitted, folder)
-        Checkpoint(folder).remove()
+        metadata = self.job.metadata(run.folder) | {"graph": claim.graph.in_full()}
+        record_job(run.folder, "train", {"trial": claim.trial}, metadata)
+        claim.graph.save(run.folder / "graph.yaml")
+        write_result(self.job, run, state)

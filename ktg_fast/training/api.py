@@ -1,6 +1,5 @@
 """`train` and `distill`."""
 
-import os
 from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
@@ -8,19 +7,21 @@ from typing import Any
 from ..data import DataLike
 from ..errors import InputError, unknown
 from ..files import PathLike
-from ..graph import ENSEMBLE, LABEL, Graph
-from ..graph.lookup import GraphLike, graph_from
+from ..graph import ENSEMBLE, LABEL
+from ..graph.lookup import GraphLike, located
 from ..graph.presets import TEMPERATURE
 from ..jobs import read_job
-from ..models.weights import read_tensors
+from ..models.weights import fitted, read_tensors
+from ..resolving.checked import all_nodes, check_graph
+from ..resolving.inheritance import inherited
+from ..resolving.job import resolve_job
+from ..resolving.node_models import CustomModels
+from ..resolving.settings import SettingsLike, settings_from
 from .events import Callback
-from .inheritance import inherited
-from .node_models import CustomModels
 from .records import TrainResult, finished_run, weights_path
+from .runtime import Runtime
 from .scheduler import drive_one
-from .settings import SettingsLike, settings_from
-from .setup import Setup
-from .stages import all_nodes, graph_identity, train_graph
+from .stages import train_graph
 
 
 def train(
@@ -41,41 +42,22 @@ def train(
     `overrides` are fields of `Settings`. `models` maps a node's name, or a `model` name, to a factory or a module.
     A module under a node's name ends up holding that node's trained weights; if the node is frozen it teaches as it is.
     """
-    chosen, folder = graph_from(graph), Path(out)
-    nodes = all_nodes(chosen)
-    data, settings = inherited(graph, data, settings)
+    (chosen, origin), folder = located(graph), Path(out)
+    nodes, given = all_nodes(chosen), dict(models or {})
     known = {key for name, node in nodes for key in (name, node.model) if key}
-    for key in (models or {}).keys() - known:
+    for key in given.keys() - known:
         raise InputError("models: " + unknown("node or model", key, sorted(known)))
-    setup = Setup(
-        data,
-        settings_from(settings, overrides),
-        nodes,
-        models=models,
-        allow_code=allow_code,
-        alone=chosen,
-        callbacks=callbacks,
-    )
-    check_graph(setup, chosen, graph)
-    with setup.running():
-        result = drive_one(lambda: train_graph(setup, chosen, folder, setup.settings.seed, "train"), setup.stop)
-    for name in chosen.trained:
-        if (
-            name in (models or {})
-            and (module := setup.models.blueprints.instance(name, chosen.nodes[name])) is not None
-        ):
-            module.load_state_dict(read_tensors(weights_path(folder, name))[0])
+    data, settings = inherited(origin, data, settings)
+    job = resolve_job(data, settings_from(settings, overrides), nodes, folder, models=given, allow_code=allow_code)
+    checked = check_graph(job, chosen, origin)
+    runtime = Runtime(job, callbacks, alone=checked.plans[""])
+    with runtime.running():
+        result = drive_one(lambda: train_graph(job, runtime, checked, folder, job.settings.seed, "train"), runtime.stop)
+    for name in given.keys() & set(chosen.trained):
+        if (module := job.models.blueprints.instance(name, chosen.nodes[name])) is not None:
+            path = weights_path(folder, name)
+            module.load_state_dict(fitted(read_tensors(path)[0], module.state_dict(), path))
     return result
-
-
-def check_graph(setup: Setup, graph: Graph, origin: GraphLike) -> None:
-    """Check the whole graph, and name its file in any error."""
-    try:
-        graph_identity(setup, graph)
-    except InputError as error:
-        if isinstance(origin, str | os.PathLike):
-            raise InputError(f"{origin}: {error}") from error
-        raise
 
 
 def distill(

@@ -1,47 +1,37 @@
-"""The training loop for one graph, as a task."""
+"""The training loop for one run, as a task."""
 
 import time
-from collections import deque
-from collections.abc import Callable, Iterator, Mapping
-from contextlib import contextmanager
-from dataclasses import asdict, dataclass, field
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
 from pathlib import Path
 
 import torch
 from torch import Tensor
 
-from ..data.feed import Fill
-from ..engine import Event, Lane, Slot
-from ..engine.engine import STEPS_AHEAD
+from ..engine import Lane, Slot, StepPlan
 from ..errors import Interrupted
-from ..graph import ENSEMBLE, Graph
+from ..graph import Graph
 from ..hardware import memory_errors_alike
 from ..models.weights import State
 from ..seeding import derive_seed
-from . import readings as meaning
-from .checkpoint import Checkpoint, Snapshot
+from . import step_metrics
+from .checkpoint import Checkpoint, RunState
 from .evaluation import Evaluation, evaluated_nodes
 from .events import Ended, Epoch, Step
+from .runtime import Runtime
 from .scheduler import Task, waited
-from .setup import Setup
 
 
 @dataclass(frozen=True)
 class Run:
     name: str
-    graph: Graph
+    plan: StepPlan
+    starts: Sequence[State]  # each node's weights
     seed: int
+    epochs: int
     folder: Path  # for its checkpoint
-    teachers: Mapping[str, State] = field(default_factory=dict)  # of the frozen nodes that name no weights
     rungs: frozenset[int] | None = None  # if set, only these epochs before the last are measured, and only the target
-    on_history: Callable[[list[Epoch]], Task[bool]] | None = None  # after each epoch; False ends the run
-
-
-@dataclass(frozen=True)
-class Fitted:
-    history: list[Epoch]
-    weights: dict[str, State]  # empty if the run was ended early
-    predictions: dict[str, Tensor]  # of each node, and of the ensemble
+    on_history: Callable[[list[Epoch]], Task[bool]] | None = None  # after each epoch; False abandons the run
 
 
 def node_seeds(graph: Graph, seed: int) -> list[int]:
@@ -51,167 +41,117 @@ def node_seeds(graph: Graph, seed: int) -> list[int]:
     return [derive_seed(seed, "node", order.index(name)) for name in graph.names]
 
 
-def fit(setup: Setup, run: Run) -> Task[Fitted]:
+def fit(runtime: Runtime, run: Run, state: RunState | None = None, until: int | None = None) -> Task[RunState | None]:
+    """Advance from `state`, or from the run's checkpoint, to the end of epoch `until`. None if it was abandoned."""
     try:
-        with memory_errors_alike(), open_lane(setup, run.graph) as lane:
-            fitting = _Fitting(setup, run, lane)  # named, so that its buffers outlive the lane's last work
-            return (yield from fitting.epochs())
+        with memory_errors_alike(), runtime.pool.lane(run.plan, run.seed) as (lane, slots):
+            fitting = _Fitting(runtime, run, lane, slots)  # named, so that its buffers outlive the lane's last work
+            fitting.load(state or (yield from waited(runtime.background(fitting.checkpoint.read))))
+            return fitting.state() if (yield from fitting.epochs(until or run.epochs)) else None
     finally:
-        setup.emit(Ended(run.name))
-
-
-@contextmanager
-def open_lane(setup: Setup, graph: Graph) -> Iterator[Lane]:
-    slots: list[Slot] = []
-    lane, sound = None, True
-    try:
-        for model, spec in zip(*setup.specs(graph), strict=True):
-            slots.append(setup.pool.take(spec, model.build))
-        smoothing = {name: setup.optimization(name, node).label_smoothing for name, node in graph.nodes.items()}
-        lane = Lane(graph, slots, setup.pool.executor, smoothing | {ENSEMBLE: setup.settings.label_smoothing})
-        yield lane
-    finally:
-        if lane is not None:
-            try:
-                lane.join().result()
-            except Exception:  # already on its way up; here it only says that the streams are spent
-                sound = False
-            lane.close()
-        for slot in slots if sound else ():
-            setup.pool.give_back(slot)
+        runtime.emit(Ended(run.name))
 
 
 class _Fitting:
-    def __init__(self, setup: Setup, run: Run, lane: Lane) -> None:
-        self.setup, self.run, self.lane, self.graph = setup, run, lane, run.graph
-        self.options = [setup.optimization(name, node) for name, node in self.graph.nodes.items()]
-        self.seeds = node_seeds(self.graph, run.seed)
-        self.per_epoch, self.last_epoch = setup.train.steps, setup.settings.epochs if self.graph.trained else 1
-        self.readings = torch.zeros(self.per_epoch, lane.width, device=setup.device)
-        self.in_flight: deque[tuple[Event, Fill]] = deque()
-        self.checkpoint = Checkpoint(run.folder)
+    def __init__(self, runtime: Runtime, run: Run, lane: Lane, slots: Sequence[Slot]) -> None:
+        self.runtime, self.run, self.lane, self.slots, self.graph = runtime, run, lane, slots, run.plan.graph
+        self.seeds, self.per_epoch = node_seeds(self.graph, run.seed), runtime.train.steps
+        self.metrics = torch.zeros(self.per_epoch, lane.width, device=runtime.pool.executor.device)
+        self.evaluation = Evaluation(self.graph, runtime.held_out, slots[0].traits.classes)
+        trained = [start for slot, start in zip(slots, run.starts, strict=True) if slot.trained]
+        self.checkpoint = Checkpoint(run.folder, sum(2 * x.nbytes for start in trained for x in start.values()))
         self.step, self.history = 0, list[Epoch]()
 
-        self.evaluation = Evaluation(self.graph, setup.held_out, len(setup.data.classes))
-        self.starts = self._starts()
-        self.size = sum(
-            2 * v.nbytes for s, w in zip(lane.slots, self.starts, strict=True) if s.trained for v in w.values()
-        )
-
-    def _starts(self) -> list[State]:
-        models, starts = self.setup.models, []
-        for (name, node), seed in zip(self.graph.nodes.items(), self.seeds, strict=True):
-            model = models.of(name, node)
-            if node.weights:
-                starts.append(models.stored(model, node.weights))
-            else:
-                starts.append(self.run.teachers[name] if name in self.run.teachers else models.fresh(model, seed))
-        return starts
-
-    def epochs(self) -> Task[Fitted]:
-        self._load((yield from waited(self.setup.background(self.checkpoint.read))))
-        while len(self.history) < self.last_epoch:
+    def epochs(self, until: int) -> Task[bool]:
+        while len(self.history) < until:
             epoch, started = len(self.history) + 1, time.monotonic()
             if self.graph.trained:
                 yield from self._train(epoch)
             yield from self._join()
-            meaning.check_finite(self.graph, self.readings.cpu(), epoch)
-            watched = evaluated_nodes(self.graph, epoch, self.last_epoch, self.run.rungs)
-            if watched:
+            step_metrics.check_finite(self.graph, metrics := self.metrics.cpu(), epoch)
+            if watched := evaluated_nodes(self.graph, epoch, self.run.epochs, self.run.rungs):
                 yield from self._evaluate(watched, epoch)
-            self.history.append(self._summary(epoch, watched, time.monotonic() - started))
-            self.setup.emit(self.history[-1])
+            accuracy = self.evaluation.accuracy() if watched else {}
+            self.history.append(self._summary(epoch, metrics, accuracy, time.monotonic() - started))
+            self.runtime.emit(self.history[-1])
             if self.run.on_history and not (yield from self.run.on_history(self.history)):
-                return Fitted(self.history, {}, {})
-            if epoch < self.last_epoch and self.checkpoint.due(self.size):
+                return False
+            if epoch < until and self.checkpoint.is_due():
                 yield from self._save()
-        weights = {
-            name: _copied(slot.weights() if slot.trained else start)
-            for name, slot, start in zip(self.graph.names, self.lane.slots, self.starts, strict=True)
-        }
-        return Fitted(self.history, weights, self.evaluation.predictions)
+        return True
 
-    def _rates(self, step: int) -> list[float]:
-        return [options.lr_at(step, self.per_epoch, self.last_epoch) for options in self.options]
+    def _lrs(self, step: int) -> list[float]:
+        return [options.lr_at(step, self.per_epoch, self.run.epochs) for options in self.run.plan.optimization]
 
     def _train(self, epoch: int) -> Task[None]:
-        steps = self.per_epoch * self.last_epoch
-        first = self.step - (epoch - 1) * self.per_epoch
-        fills = self.setup.train.training(self.run.seed, epoch, first, self.graph.bootstrap)
+        steps, first = self.per_epoch * self.run.epochs, self.step - (epoch - 1) * self.per_epoch
+        fills = self.runtime.train.training(self.run.seed, epoch, first, self.graph.bootstrap)
         self.lane.stream.follow_caller()
         for row, fill in enumerate(fills, first):
-            yield from self._stop_if_asked()
+            yield from self._keep_pace()
             seeds = [seed + self.step for seed in self.seeds]
-            done = self.lane.step(fill, (self.step + 1) / steps, self._rates(self.step), seeds, self.readings[row])
+            self.lane.step(fill, (self.step + 1) / steps, self._lrs(self.step), seeds, self.metrics[row])
             self.step += 1
-            self.setup.emit(Step(self.run.name, self.step, steps))
-            yield from self._bounded(done, fill)
+            self.runtime.emit(Step(self.run.name, self.step, steps))
 
     def _evaluate(self, watched: tuple[str, ...], epoch: int) -> Task[None]:
         for batches in self.evaluation.chunks(watched, epoch):
             self.lane.stream.follow_caller()
             for fill, outs in batches:
-                yield from self._stop_if_asked()
-                yield from self._bounded(self.lane.evaluate(fill, outs), fill)
+                yield from self._keep_pace()
+                self.lane.evaluate(fill, outs)
             yield from self._join()
 
-    def _stop_if_asked(self) -> Task[None]:
-        if self.setup.stop.is_set():
+    def _keep_pace(self) -> Task[None]:
+        if backlog := self.lane.backlog():
+            yield from waited(backlog)
+        if self.runtime.stop.is_set():
             yield from self._save()
             raise Interrupted
 
-    def _bounded(self, done: Event, fill: Fill) -> Task[None]:
-        """Stay a few steps ahead of the device. Holding `fill` keeps the tensors that it reads alive."""
-        self.in_flight.append((done, fill))
-        if len(self.in_flight) > STEPS_AHEAD:
-            yield from waited(self.in_flight[0][0])
-            self.in_flight.popleft()
-
     def _join(self) -> Task[None]:
         yield from waited(self.lane.join())
-        self.in_flight.clear()
         self.lane.renew_streams()
 
-    def _summary(self, epoch: int, watched: tuple[str, ...], seconds: float) -> Epoch:
-        graph, readings = self.graph, self.readings.cpu()
-        accuracy = self.evaluation.accuracy() if watched else {}
-        progress = (torch.arange(self.per_epoch) + 1 + (epoch - 1) * self.per_epoch) / (
-            self.per_epoch * self.last_epoch
-        )
-        rates = dict(zip(graph.names, self._rates(max(0, self.step - 1)), strict=True))
+    def _summary(self, epoch: int, metrics: Tensor, accuracy: dict[str, float], seconds: float) -> Epoch:
+        graph, steps = self.graph, torch.arange(self.per_epoch) + 1 + (epoch - 1) * self.per_epoch
+        lrs = dict(zip(graph.names, self._lrs(max(0, self.step - 1)), strict=True))
         return Epoch(
             self.run.name,
             epoch,
-            self.last_epoch,
+            self.run.epochs,
             accuracy.get(graph.target),
             accuracy,
-            meaning.train_accuracy(graph, readings) if graph.trained else {},
-            readings[:, : len(graph.edges)].mean(0).tolist(),
-            meaning.mean_gates(graph, readings, progress),
-            {name: rates[name] for name in graph.trained},
+            step_metrics.train_accuracy(graph, metrics) if graph.trained else {},
+            metrics[:, : len(graph.edges)].mean(0).tolist(),
+            step_metrics.mean_gates(graph, metrics, steps / (self.per_epoch * self.run.epochs)),
+            {name: lrs[name] for name in graph.trained},
             seconds,
         )
 
     def _save(self) -> Task[None]:
         yield from self._join()
-        started, tensors = time.monotonic(), {"readings": self.readings}
-        for n, slot in enumerate(self.lane.slots):
-            if slot.optimizer:
-                tensors |= {f"{n}/weights/{key}": value for key, value in slot.weights().items()}
-                tensors |= {f"{n}/optimizer/{key}": value for key, value in slot.optimizer.state().items()}
-        snapshot = Snapshot(self.step, [asdict(epoch) for epoch in self.history], _copied(tensors))
-        yield from waited(self.setup.background(self.checkpoint.write, snapshot, time.monotonic() - started))
+        started = time.monotonic()
+        yield from waited(self.runtime.background(self.checkpoint.write, self.state(), time.monotonic() - started))
 
-    def _load(self, snapshot: Snapshot | None) -> None:
-        for n, (slot, start) in enumerate(zip(self.lane.slots, self.starts, strict=True)):
-            if snapshot and slot.trained:
-                slot.load(snapshot.part(f"{n}/weights/"), snapshot.part(f"{n}/optimizer/"))
+    def state(self) -> RunState:
+        """After a join."""
+        parts = {"": {"readings": self.metrics}}
+        for n, slot in enumerate(self.slots):
+            if slot.optimizer:
+                parts[f"{n}/weights/"] = slot.weights()
+                parts[f"{n}/optimizer/"] = slot.optimizer.state() if len(self.history) < self.run.epochs else {}
+        parts |= self.lane.terms.state() if self.lane.terms else {}
+        return RunState.of(self.step, self.history, parts, self.evaluation.predictions)
+
+    def load(self, state: RunState | None) -> None:
+        for n, (slot, start) in enumerate(zip(self.slots, self.run.starts, strict=True)):
+            if state and slot.trained:
+                slot.load(state.part(f"{n}/weights/"), state.part(f"{n}/optimizer/"))
             else:
                 slot.load(start)
-        if snapshot:
-            self.step, self.history = snapshot.step, [Epoch(**epoch) for epoch in snapshot.history]
-            self.readings.copy_(snapshot.tensors["readings"])
-
-
-def _copied(state: Mapping[str, Tensor]) -> State:
-    return {key: value.detach().to("cpu", copy=True) for key, value in state.items()}
+        if state:
+            self.step, self.history = state.step, list(state.history)
+            self.metrics.copy_(state.tensors["readings"])
+            if self.lane.terms:
+                self.lane.terms.load(state.part)

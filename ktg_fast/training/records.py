@@ -1,13 +1,13 @@
 """A run's stored result and metrics. Reading them needs no torch."""
 
 import json
-from dataclasses import asdict, dataclass
+from dataclasses import asdict, dataclass, field
 from pathlib import Path
 from typing import Any
 
 from ..errors import InputError
 from ..files import FORMAT, check_format, read_record, storing, write_file
-from ..jobs import RESULT, read_job
+from ..jobs import RESULT, divergence, read_job
 from .events import Epoch
 
 METRICS = "metrics.jsonl"
@@ -27,11 +27,13 @@ class TrainResult:
     disagreement: list[list[float]]  # the share of images on which two nodes name different classes
     epochs: int
     seed: int
+    images: int | None = None  # behind each accuracy
+    warnings: list[str] = field(default_factory=list)  # if the target only guesses, or never predicts some class
 
     @classmethod
     def read(cls, folder: Path) -> "TrainResult":
         record = read_record(folder / RESULT)
-        return cls(folder, **{key: record[key] for key in cls.__dataclass_fields__ if key != "folder"})
+        return cls(folder, **{key: record[key] for key in cls.__dataclass_fields__ if key in record})
 
 
 def weights_path(folder: Path, name: str) -> Path:
@@ -43,11 +45,13 @@ def finished_run(folder: Path) -> TrainResult:
     if read_job(folder, "train", "search")["kind"] == "search" and (folder / RESULT).exists():
         folder = folder / "trials" / str(int(read_record(folder / RESULT)["best"]["number"]))
     if not (folder / RESULT).exists():
+        if reason := divergence(folder):
+            raise InputError(f"{folder}: has no result, because {reason}")
         raise InputError(f"{folder}: has not finished; run its command again to continue it")
     return TrainResult.read(folder)
 
 
-class Metrics:
+class MetricsFile:
     """A line for each epoch. A resumed run first rewrites the file from its checkpoint."""
 
     def __init__(self, folder: Path) -> None:
@@ -67,7 +71,10 @@ class Metrics:
 def read_metrics(folder: Path) -> list[Epoch]:
     path, history = folder / METRICS, []
     for line in path.read_bytes().split(b"\n")[:-1] if path.exists() else []:  # a running job's last may be torn
-        record = json.loads(line)
-        check_format(record.pop("format", None), path)
-        history.append(Epoch(**record))
+        try:
+            record = json.loads(line)
+            check_format(record.pop("format", None), path)
+            history.append(Epoch(**record))
+        except (json.JSONDecodeError, UnicodeError, TypeError, AttributeError) as error:
+            raise InputError(f"{path}: line {len(history) + 1} is damaged; delete the file to do without it") from error
     return history

@@ -3,8 +3,9 @@
 import json
 import logging
 import warnings
-from collections.abc import Iterable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
@@ -12,18 +13,20 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
-from ..data import Augmentation, DataLike, DeviceImages, Feed, Split, open_data
-from ..data.pictures import pictures_under, read_picture
-from ..errors import InputError, import_extra, unknown
-from ..files import FORMAT, PathLike, replacing
-from ..graph import ENSEMBLE, Node
-from ..hardware import core_count, pick_device, pick_precision
-from ..jobs import read_job
-from ..loss.closed_forms import ensemble_logits
-from ..models import Network
-from ..models.weights import fitted, read_tensors, write_tensors
-from .node_models import Blueprints, CustomModels
-from .records import finished_run, weights_path
+from .data import Augmentation, Batch, Data, DataLike, DeviceImages, Feed, Split, open_data
+from .data.pictures import pictures_under, read_picture
+from .errors import InputError, import_extra, unknown
+from .files import FORMAT, PathLike, replacing
+from .graph import ENSEMBLE, Node
+from .hardware import core_count, exact_fp32, made_current, pick_device, pick_precision
+from .jobs import read_job
+from .loss.closed_forms import ensemble_logits
+from .models import Network
+from .models.weights import fitted, read_tensors, write_tensors
+from .resolving.inheritance import data_of, split_as_format_1
+from .resolving.node_models import Blueprints, CustomModels, class_order
+from .resolving.splits import TRAINED_ON, keys_of, unpacked, unseen
+from .training.records import finished_run, weights_path
 
 _BATCH_PIXELS = 1 << 18
 
@@ -41,7 +44,7 @@ class Classifier(nn.Module):
         self._augmentation = Augmentation("crop" if first["crop"] < 1 else "none", flip=False)
         self._stored_size = self._augmentation.stored_size(self.shape[1:])
         self.precision = torch.float32
-        self._job: dict[str, Any] = {}
+        self._folder = Path()
         self._layout = torch.contiguous_format
 
     @classmethod
@@ -64,19 +67,21 @@ class Classifier(nn.Module):
             raise InputError(f"{folder}: " + unknown("node", node, [*result.nodes, ENSEMBLE]))
         if precision not in ("auto", "bf16", "fp32"):
             raise InputError(unknown("precision", precision, ["auto", "bf16", "fp32"]))
-        members, described, own = {}, {}, False
+        members, described, custom = {}, {}, False
         for name in ensemble["members"] if node == ENSEMBLE else [node]:
             path = weights_path(folder, name)
             state, metadata = read_tensors(path)
             blueprint = blueprints.of(name, Node(model=metadata["model"]))
-            own |= blueprint.custom
+            custom |= blueprint.custom
             module = blueprint.build(len(metadata["classes"]), tuple(metadata["shape"]), fetch=False)
             module.load_state_dict(fitted(state, module.state_dict(), path))
-            members[name], described[name] = Network(module, (metadata["mean"], metadata["std"]), blueprint.colour), metadata
+            described[name] = metadata
+            order = class_order(metadata["classes"], next(iter(described.values()))["classes"])
+            members[name] = Network(module, (metadata["mean"], metadata["std"]), blueprint.colour, order)
         classifier = cls(members, described, ensemble["combine"]).eval().to(pick_device(device))
         classifier.precision = pick_precision(precision, pick_device(device))
-        classifier._job = read_job(folder)
-        if not own:  # a custom model may need contiguous tensors
+        classifier._folder = folder
+        if not custom:  # a custom model may need contiguous tensors
             classifier._layout = torch.channels_last
         return classifier
 
@@ -89,39 +94,50 @@ class Classifier(nn.Module):
         return max(1, _BATCH_PIXELS // (self.shape[1] * self.shape[2]))
 
     @torch.no_grad()
-    def _logits(self, split: Split) -> Tensor:
+    def _outputs(self, split: Split, keep: Callable[[Tensor], Tensor]) -> Tensor:
+        """What `keep` makes of each batch's logits."""
         device = next(self.buffers()).device
         feed = Feed(split, DeviceImages(split, device), self._augmentation, min(len(split), self._batch_size))
         images = torch.empty(feed.batch_size, *self.shape, device=device, memory_format=self._layout)
         found = []
-        for fill in feed.evaluation():
-            fill(images, None)
-            with torch.autocast(device.type, torch.bfloat16, enabled=self.precision != torch.float32):
-                found.append(self(images).float())
+        with made_current(device), exact_fp32(self.precision):
+            for fill in feed.evaluation():
+                fill(Batch(images))
+                with torch.autocast(device.type, torch.bfloat16, enabled=self.precision != torch.float32):
+                    found.append(keep(self(images).float()))
         return torch.cat(found)[: len(split)].cpu()
 
     def evaluate(self, data: DataLike | None = None) -> dict[str, Any]:
         """Accuracy on the data's test split. Unseen data that has none is measured whole. Classes match by name."""
-        opened = open_data(self._job["data"] if data is None else data)
+        job = read_job(self._folder)
+        opened = data_of(self._folder) if data is None else open_data(data)
+        opened = opened.as_format_1() if split_as_format_1(job) else opened
         if opened.channels != self.shape[0]:
             raise InputError(f"{opened.name}: has {opened.channels} channels, and the model takes {self.shape[0]}")
         for name in opened.classes:
             if name not in self.classes:
                 raise InputError(f"{opened.name}: the model has " + unknown("class", name, self.classes))
-        if opened.read_test:
-            split, name = opened.read_test(self._stored_size), "test"
+        split, name = self._held_out(opened, job)
+        labels = np.array([self.classes.index(name) for name in opened.classes])[split.labels[split.rows]]
+        right = int((self._outputs(split, lambda logits: logits.argmax(1)).numpy() == labels).sum())
+        return {"accuracy": right / len(split), "split": name, "images": len(split)}
+
+    def _held_out(self, data: Data, job: dict[str, Any]) -> tuple[Split, str]:
+        """Never an image that the model was trained on."""
+        trained_on = unpacked(next(iter(self.metadata.values())).get(TRAINED_ON, ""))
+        if data.read_test:
+            split, name = data.read_test(self._stored_size), "test"
         else:
-            split, name = opened.read_train(self._stored_size), "all"
-            if split.source_digest == self._job.get("source"):
-                split, name = split.with_holdout()[1], opened.test_name
-            elif opened.name == self._job.get("data") and Path(opened.name).exists():
+            split, name = data.read_train(self._stored_size), "all"
+            if split.source_digest == job["source"] or np.isin(keys_of(split), trained_on).mean() > 0.5:
+                split, name = replace(split, by_position=data.by_position).with_holdout()[1], data.test_name
+            elif not len(trained_on) and data.name == job["data"] and Path(data.name).exists():
                 raise InputError(
-                    f"{opened.name}: has changed since training, so its held-out images cannot be told from the rest; "
+                    f"{data.name}: has changed since training, so its held-out images cannot be told from the rest; "
                     "give --data a folder of images that the model has not seen"
                 )
-        labels = np.array([self.classes.index(name) for name in opened.classes])[split.labels[split.rows]]
-        right = int((self._logits(split).argmax(1).numpy() == labels).sum())
-        return {"accuracy": right / len(split), "split": name, "images": len(split)}
+        known = trained_on if job["format"] > 1 else trained_on[:0]  # as its result counted them
+        return unseen(split, name, known, "training images of the model", "give --data other images"), name
 
     def predict(self, pictures: PathLike | Iterable[PathLike]) -> Iterator[tuple[Path, Tensor]]:
         """Each picture file, and its probability for each class. A folder stands for the pictures in it."""
@@ -135,7 +151,9 @@ class Classifier(nn.Module):
                 chunk = paths[start : start + 8 * self._batch_size]
                 images = np.stack(list(pool.map(lambda p: read_picture(p, self._stored_size, self.shape[0]), chunk)))
                 yield from zip(
-                    chunk, self._logits(Split.whole(images, np.zeros(len(chunk)), "-")).softmax(1), strict=True
+                    chunk,
+                    self._outputs(Split.whole(images, np.zeros(len(chunk)), "-"), lambda z: z.softmax(1)),
+                    strict=True,
                 )
 
     def export(self, path: PathLike) -> None:
@@ -152,7 +170,8 @@ class Classifier(nn.Module):
             named = zip(self.metadata, self._states(), strict=True)
             tensors = {f"{name}/{key}": value for name, state in named for key, value in state.items()}
             members = {
-                name: {key: metadata[key] for key in ("model", "mean", "std")} for name, metadata in self.metadata.items()
+                name: {key: metadata[key] for key in ("model", "mean", "std", "classes")}
+                for name, metadata in self.metadata.items()
             }
             write_tensors(file, tensors, common | {"members": members, "combine": self.combine})
 

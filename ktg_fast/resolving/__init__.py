@@ -1,0 +1,1 @@
+"""From what a caller asked for to a `Job`: resolved, checked and immutable. Nothing here trains."""
