@@ -10,7 +10,7 @@ from ..data import Feed
 from ..data.feed import Fill
 from ..graph import ENSEMBLE, Graph
 from ..loss.closed_forms import ensemble_logits
-from .readings import diverged
+from .step_metrics import diverged
 
 _MOST_LOGITS = 1 << 24  # that a graph holds at once
 Batch = tuple[Fill, dict[int, Tensor]]  # its images, and where each node's logits go
