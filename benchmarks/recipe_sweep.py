@@ -15,9 +15,10 @@ from typing import NamedTuple
 from unittest import mock
 
 import numpy as np
+from torch import nn
 
 import ktg_fast
-from ktg_fast.training.recipes import RECIPES, auto_recipe, scaled
+from ktg_fast.resolving.recipes import RECIPES, scaled
 
 ROOT = Path(__file__).parents[1]
 PAGE, RESULTS = ROOT / "docs/recipes.md", ROOT / "benchmarks/sweeps/recipes.jsonl"
@@ -57,6 +58,8 @@ TUNED_ON = [
     Case("fashion-mnist", 1000, 10, 5, "distillation", "resnet8 wrn10_1", 14),
     Case("fashion-mnist", 2000, 10, 1, "independent", "resnet20", 14),
     Case("fashion-mnist", 20000, 10, 1, "independent", "resnet8", 14),
+    Case("digits", 300, 10, 10, "independent", "mlp", 8),
+    Case("fashion-mnist", 200, 4, 2, "independent", "lenet", 14),
 ]
 HELD_OUT = [
     Case("cifar", 200, 10, 10, "independent", "resnet8", 32),
@@ -77,7 +80,19 @@ HELD_OUT = [
     Case("fashion-mnist", 5000, 5, 1, "mutual", "resnet14", 14),
     Case("fashion-mnist", 10000, 10, 2, "mutual", "resnet8", 14),
     Case("fashion-mnist", 50000, 10, 1, "independent", "resnet8", 14),
+    Case("digits", 500, 10, 3, "distillation", "mlp", 8),
+    Case("fashion-mnist", 3000, 10, 4, "mutual", "lenet", 14),
 ]
+
+
+def mlp(num_classes):
+    return nn.Sequential(nn.Flatten(), nn.LazyLinear(64), nn.ReLU(), nn.Linear(64, num_classes))
+
+
+def lenet(num_classes):
+    """Four layers, with no BatchNorm."""
+    stages = ((nn.LazyConv2d(width, 3, padding=1), nn.ReLU(), nn.MaxPool2d(2)) for width in (16, 32))
+    return nn.Sequential(*(layer for stage in stages for layer in stage), mlp(num_classes))
 
 
 @cache
@@ -146,7 +161,7 @@ def contenders(case, score):
     shared = {"recipe": "accv", "epochs": case.epochs, "schedule": "cosine", "warmup": case.epochs / 5}
     grid = [shared | {"normalize": True, "batch_size": batch, "lr": lr} for batch, lr in HAND]
     best = max(grid, key=lambda settings: score(case, settings, PICKING_SEED))
-    return auto_recipe(case.images, case.epochs), paper, best
+    return {"recipe": "auto", "epochs": case.epochs}, paper, best
 
 
 def table(cases, score):
@@ -169,6 +184,8 @@ def table(cases, score):
 
 
 def main():
+    for model in (mlp, lenet):
+        ktg_fast.register_model(model.__name__, model)
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--cifar", default="cifar100", help="CIFAR-100, or a sample of it in an .npz file")
     figures = table(TUNED_ON + HELD_OUT, recorded(RESULTS, parser.parse_args().cifar))

@@ -111,6 +111,8 @@ def enter(folder: Path, kind: str, identity: dict[str, Any], metadata: dict[str,
     if job["kind"] != kind:
         raise InputError(f"{folder}: holds a {job['kind']} job, not a {kind} job; choose another --out")
     if found := list(_differences(job["identity"], json.loads(json.dumps(identity)))):
+        asked = tuple(f"settings.{key} " for key in {*job.get("asked", ()), *metadata.get("asked", ())})
+        found.sort(key=lambda line: line.startswith("settings.") and not line.startswith(asked))  # derived ones last
         more = f"; and {len(found) - 3} more" if len(found) > 3 else ""
         raise InputError(f"{folder}: holds another job: {'; '.join(found[:3])}{more}. Choose another --out")
 

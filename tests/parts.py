@@ -135,7 +135,7 @@ def picture(path, colour="red", size=(20, 16), held_out=False):
     path.parent.mkdir(parents=True, exist_ok=True)
     pixels = np.full((size[1], size[0], 3), COLOURS[colour], np.uint8)
     for attempt in itertools.count():
-        random = np.random.default_rng([zlib.crc32(path.name.encode(errors="replace")), attempt])
+        random = np.random.default_rng([zlib.crc32(str(path.parts[-3:]).encode(errors="replace")), attempt])
         pixels[-4:, -4:] = np.clip(COLOURS[colour] + random.integers(-40, 40, (4, 4, 1)), 0, 255)
         Image.fromarray(pixels).save(path)
         with Image.open(path) as saved:

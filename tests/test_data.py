@@ -12,7 +12,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from ktg_fast import Data, InputError, Settings, open_data, preset, register_data, train
-from ktg_fast.data import Augmentation, DeviceImages, Feed, Split
+from ktg_fast.data import Augmentation, Batch, DeviceImages, Feed, Split
 
 from .parts import TINY, class_folders, cli, colour_arrays, colours, splits
 
@@ -136,7 +136,7 @@ def batches(feed, fills, device="cpu"):
                 torch.empty(feed.batch_size, dtype=torch.long, device=device),
             )
         )
-        fill(*found[-1])
+        fill(Batch(*found[-1]))
     return [torch.cat(parts).cpu() for parts in zip(*found, strict=True)]
 
 
@@ -179,8 +179,9 @@ def test_cifar_comes_through_torchvision(tmp_path, cache, monkeypatch, classes):
     folder.mkdir(parents=True)
     images = np.random.default_rng(0).integers(0, 256, (classes, 3072), np.uint8)
     for name, _ in kind.train_list + kind.test_list:
+        pixels = images if "test" in name else ~images
         (folder / name).write_bytes(
-            pickle.dumps({"data": images, "labels" if classes == 10 else "fine_labels": list(range(classes))})
+            pickle.dumps({"data": pixels, "labels" if classes == 10 else "fine_labels": list(range(classes))})
         )
     (folder / kind.meta["filename"]).write_bytes(pickle.dumps({kind.meta["key"]: [f"c{k}" for k in range(classes)]}))
     with pytest.raises(InputError, match="cannot be read"):
@@ -205,7 +206,7 @@ def test_fashion_mnist_from_debian():
 def test_digits_need_no_network_and_are_never_flipped():
     data = open_data("digits")
     assert [len(split) for split in splits(data)] == [1437, 360]
-    assert Settings().resolved(data, data.size).augmentation == Augmentation("shift", flip=False)
+    assert Settings().with_augmentation(data, data.size).augmentation == Augmentation("shift", flip=False)
 
 
 def test_torch_datasets_and_registered_data(tmp_path):

@@ -28,7 +28,7 @@ class Function(nn.Module):
 def tapped(module, size, layer=None):
     network, x = Network(module).eval(), torch.rand(2, 3, *size)
     traits = probe(network, x, layer)
-    return traits, network.eval()(x, traits.layer).features
+    return traits, network.eval()(x, [traits.layer]).features[traits.layer]
 
 
 def tokens(x):
@@ -67,7 +67,7 @@ def test_the_map_lies_as_the_picture_does_at_any_size_and_width(layout, rows, co
     network, x = Network(module), torch.rand(2, 3, 2 * rows, 2 * columns + 1)
     traits = probe(network, x, "arrange" if named else None)
     assert (traits.layer, traits.map_size) == ("arrange", (rows, columns))
-    found = node_map(network(x, traits.layer), traits, 2.0)
+    found = node_map(network(x, [traits.layer]), traits, 2.0)
     torch.testing.assert_close(found, module.patches(x).square().mean(1))
 
 
@@ -98,7 +98,7 @@ def test_timm_models_give_the_map_that_timm_states(name, size, options):
     module = timm.create_model(name, num_classes=3, **options).eval()
     network, x = Network(module), torch.rand(2, 3, *size)
     traits = probe(network, x)
-    features = network.eval()(x, traits.layer).features
+    features = network.eval()(x, [traits.layer]).features[traits.layer]
     assert torch.equal(features, module.forward_features(x))
     assert traits.map_size == module.forward_intermediates(x, indices=1, intermediates_only=True)[0].shape[2:]
     assert traits.grid.start == getattr(module, "num_prefix_tokens", 0)

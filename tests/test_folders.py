@@ -163,7 +163,7 @@ def mnist(root):
     for name, count in (("train", 16), ("t10k", 4)):
         labels = (np.arange(count) % 2).astype(np.uint8)
         for kind, array in (
-            ("images-idx3", np.tile(30 + 170 * labels[:, None, None], (1, 9, 9))),
+            ("images-idx3", np.tile(count + 170 * labels[:, None, None], (1, 9, 9))),
             ("labels-idx1", labels),
         ):
             header = bytes([0, 0, 8, array.ndim]) + np.array(array.shape, ">u4").tobytes()
@@ -202,7 +202,7 @@ def test_image_size_follows_the_data_and_the_models(tmp_path, side, models, aske
     class_folders(tmp_path, 1, (side, side + 30))
     data, settings = open_data(tmp_path), Settings(image_size=asked)
     chosen = settings.size_for(data, [blueprint_for(model) for model in models])
-    assert chosen == (size, size) and settings.resolved(data, chosen).augment == augment
+    assert chosen == (size, size) and settings.with_augmentation(data, chosen).augment == augment
 
 
 @pytest.mark.parametrize("names", [("training_set", "test_set"), ("seg_train", "seg_test"), ("Train Images", "valid")])

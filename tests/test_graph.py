@@ -110,7 +110,7 @@ def test_names_may_be_numbers_yaml_words_or_any_script(tmp_path):
         ("attention: {", "target: teacher\nattention: {", 'the target "teacher" is frozen'),
         ("attention: {", "ensemble: {members: [peer, pear]}\nattention: {", 'no node "pear"'),
         ("attention: {", "target: ensemble\nensemble: {members: [teacher]}\nattention: {", "every member"),
-        ("attention: {", "format: 2\nattention: {", "has format 2"),
+        ("attention: {", "format: 3\nattention: {", "has format 3"),
         ("  peer:", "\tpeer:", "line 3: .*tab"),
         ("  peer:", "  ../../peer: {}\n  peer:", "without /"),
         ("  peer:", "  label: {}\n  peer:", "reserved"),

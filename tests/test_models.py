@@ -78,7 +78,7 @@ def test_every_family_trains_from_the_command_line(model, tmp_path):
 def test_a_tap_before_an_in_place_operator_sees_the_true_values():
     module, x = tiny(3), torch.randn(4, 3, 5, 5)
     expected = module[1](module[0](x))
-    features = Network(module)(x, layer="1").features
+    features = Network(module)(x, ["1"]).features["1"]
     assert expected.min() < 0 and torch.equal(features, expected)
     found, wanted = (torch.autograd.grad(attention_map(f, 3).sum(), module[0].weight)[0] for f in (features, expected))
     assert relative_error(found, wanted) < 1e-5
@@ -118,7 +118,7 @@ def test_maps_of_65_and_64_are_pooled_and_a_large_window_is_refused_first(tmp_pa
 
 
 def teaching(path):
-    return graph_of({"a": TINY, "t": {"model": TINY, "weights": path}}, "label a", "t a")
+    return graph_of({"a": TINY, "t": {"model": TINY, "weights": path, "trusted": True}}, "label a", "t a")
 
 
 @pytest.mark.parametrize("prefix", ["module.", "_orig_mod.", "module._orig_mod."])

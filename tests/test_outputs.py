@@ -235,7 +235,7 @@ def test_evaluate_never_passes_training_images_off_as_held_out(tmp_path):
     shutil.copytree(tmp_path / "photos", tmp_path / "moved")
     assert "on 4 images (split: holdout)" in cli("evaluate", tmp_path / "run", "--data", tmp_path / "moved")
     picture(tmp_path / "photos/green/another.jpg", "green")
-    assert "has changed since training" in cli("evaluate", tmp_path / "run", code=1)
+    assert "on 4 images (split: holdout)" in cli("evaluate", tmp_path / "run")  # the new picture is a training image
 
 
 def test_a_files_name_says_what_it_holds(run, tmp_path):

@@ -9,8 +9,6 @@ from ktg_fast import Settings, preset, train
 from ktg_fast.engine.optimizer import OPTIMIZERS
 from ktg_fast.resolving.recipes import AUTO_EPOCHS, RECIPES, auto_recipe, scaled
 
-from .parts import colours
-
 IMAGES, EPOCHS = st.integers(2, 10**8), st.integers(1, 100_000)
 
 
@@ -39,6 +37,15 @@ def test_auto_is_the_standard_recipe_at_the_papers_scale():
 def test_the_batch_rate_and_warmup_that_auto_picks(images, epochs, asked, picked):
     chosen = auto_recipe(images, epochs, asked)
     assert (chosen["batch_size"], chosen["lr"], chosen["warmup"]) == picked
+
+
+@pytest.mark.parametrize(("depth", "lr"), [(1, 0.1), (2, 0.1), (4, 0.05), (5, 0.013)])
+def test_shallow_networks_get_a_higher_rate_in_a_short_run(depth, lr, tmp_path):
+    def model(num_classes):
+        return nn.Sequential(nn.Flatten(), *(nn.LazyLinear(num_classes) for _ in range(depth)))
+
+    train(preset("independent", ["m"]), colours(train=100), tmp_path, models={"m": model}, epochs=4)
+    assert Settings.load(tmp_path / "settings.yaml").lr == lr
 
 
 @given(st.integers(2, 100) | IMAGES, EPOCHS, st.none() | st.integers(2, 65_536))
@@ -86,7 +93,7 @@ def test_a_warmup_does_not_shrink_rprops_first_step():
 )
 def test_a_short_run_starts_at_the_full_rate(recipe, rates):
     epochs = len(rates)
-    settings = Settings(recipe=recipe, epochs=epochs).resolved(colours(), (8, 8))
+    settings = Settings(recipe=recipe, epochs=epochs).with_recipe(96, small=True)
     assert [settings.lr_at(step, 1, epochs) for step in range(epochs)] == pytest.approx(rates)
 
 

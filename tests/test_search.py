@@ -26,7 +26,7 @@ from .parts import DROPPING, LINEAR, TINY, cli, colours, colours_file, dropping,
 from .replaying import Replaying
 from .test_space import drawn
 
-OPTIONS = {"epochs": 3, "batch_size": 32, "allow_code": True, "schedule": "cosine", "device": "cpu"}
+OPTIONS = {"recipe": "accv", "epochs": 3, "batch_size": 32, "allow_code": True, "schedule": "cosine", "device": "cpu"}
 SMALL = OPTIONS | {"target": TINY, "models": [TINY, DROPPING], "nodes": 2, "reruns": 0, "validation": 0.25}
 
 

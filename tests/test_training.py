@@ -15,7 +15,7 @@ from ktg_fast.graph import PRESETS
 from ktg_fast.jobs import exclusive
 from ktg_fast.training.gains import Estimate
 
-from .generated import documents
+from .generated import graphs
 from .parts import DROPPING, TINY, cli, colours, colours_file, graph_of, same_weights, tiny, weights_of
 
 QUICK = {"epochs": 4, "batch_size": 16, "allow_code": True, "schedule": "cosine"}
@@ -33,7 +33,7 @@ def test_a_run_learns_and_writes_what_it_did(tmp_path, capfd, device):
     stored = json.loads((tmp_path / "result.json").read_text())
     assert stored["accuracy"] == stored["nodes"]["net1"]["accuracy"] == result.accuracy > 0.9
     assert (stored["format"], stored["target"], stored["split"], stored["measured_at"]) == (
-        1,
+        2,
         "net1",
         "test",
         "last epoch",
@@ -68,10 +68,12 @@ def test_the_stored_graph_and_settings_repeat_the_run_and_flags_override_a_file(
         ({"epochs": 15}, (5, 9, 14)),
         ({"recipe": "eccv", "epochs": 10}, (5, 8)),
         ({"epochs": 20, "milestones": "13,18"}, (13, 18)),
+        ({"epochs": 1, "recipe": "accv"}, (2, 3, 4)),
+        ({"epochs": 9, "milestones": [1, 5]}, (2, 5)),
     ],
 )
 def test_milestones_scale_and_round_up(options, milestones):
-    assert Settings.from_dict(options).resolved(colours(), (8, 8)).milestones == milestones
+    assert Settings.from_dict(options).with_recipe(96, small=True).milestones == milestones
 
 
 @pytest.mark.parametrize(
@@ -92,7 +94,12 @@ def test_the_rate_at_the_start_of_each_epoch(options, rates):
 def test_a_node_has_its_own_options_and_progress_counts_from_one(tmp_path):
     nodes = {"a": TINY, "b": {"model": TINY, "training": {"optimizer": "AdamW", "schedule": "constant"}}}
     history = epochs_of(
-        graph_of(nodes, ("label a", {"gate": "linear"}), "label b"), tmp_path, schedule="step", lr=0.2, milestones=[3]
+        graph_of(nodes, ("label a", {"gate": "linear"}), "label b"),
+        tmp_path,
+        schedule="step",
+        warmup=0,
+        lr=0.2,
+        milestones=[3],
     )
     assert [epoch.lr for epoch in history] == [{"a": rate, "b": 1e-3} for rate in (0.2, 0.2, 0.2 * 0.1, 0.2 * 0.1)]
     assert history[0].gates == pytest.approx([3.5 / 24, 1])
@@ -115,7 +122,9 @@ def test_a_frozen_node_never_changes_and_always_sees_this_batch(tmp_path, batch_
     state = tiny(4).state_dict()
     save_file(state, tmp_path / "t.safetensors")
     graph = graph_of(
-        {"a": {}, "t": {"weights": tmp_path / "t.safetensors", "batch_stats": batch_stats}}, "label a", "t a"
+        {"a": {}, "t": {"weights": tmp_path / "t.safetensors", "batch_stats": batch_stats, "trusted": True}},
+        "label a",
+        "t a",
     )
     train(graph, colours(), tmp_path / "run", models={name: watched(name) for name in seen}, device="cpu", **QUICK)
     student, teacher = ([call for call in calls if len(call[0]) == 16] for calls in seen.values())
@@ -151,7 +160,9 @@ def test_a_teacher_is_trained_once_for_all_that_makes_it(tmp_path, cache):
 def test_own_modules_teach_as_they_are_and_get_their_weights(tmp_path):
     student, teacher = tiny(4), tiny(4)
     before = {key: value.clone() for key, value in teacher.state_dict().items()}
-    history = epochs_of(graph_of("s t", "label s", "t s"), tmp_path, models={"s": student, "t": teacher})
+    history = epochs_of(
+        graph_of({"s": {}, "t": {"trusted": True}}, "label s", "t s"), tmp_path, models={"s": student, "t": teacher}
+    )
     assert {epoch.run for epoch in history} == {"train"}
     assert same_weights(student.state_dict(), load_file(tmp_path / "weights/s.safetensors"))
     assert same_weights(before, load_file(tmp_path / "weights/t.safetensors"))
@@ -268,16 +279,18 @@ def test_a_model_with_another_class_count_is_refused(tmp_path):
 
 
 @settings(max_examples=25)
-@given(document=documents(most_nodes=3, windows=((), (3,), (9,))))
-def test_any_graph_trains_with_finite_losses_or_is_refused(tmp_path_factory, document):
-    document["nodes"] = {name: {"model": TINY} for name in document["nodes"]}
-    folder = tmp_path_factory.mktemp("any") / "run"
-    try:
-        history = epochs_of(document, folder, colours(train=32, test=8), epochs=1)
-    except InputError as error:
-        assert len(str(error)) > 20 and not folder.exists()
+@given(graph=graphs(most_nodes=3, windows=((), (3,), (9,))))
+def test_any_graph_trains_with_finite_losses_unless_it_cannot_learn_or_its_window_is_too_large(tmp_path_factory, graph):
+    document = graph.to_dict() | {"nodes": {name: {"model": TINY} for name in graph.names}}
+    folder, data = tmp_path_factory.mktemp("any") / "run", colours(train=32, test=8)
+    too_large = graph.attending and graph.attention.windows == (9,)
+    if too_large or not graph.is_informed():
+        with pytest.raises(InputError, match=r"window 9 is larger|no label or teacher reaches"):
+            epochs_of(document, folder, data, epochs=1)
+        assert not folder.exists()
     else:
-        assert all(map(math.isfinite, history[-1].losses)) and 0 <= history[-1].accuracy <= 1
+        last = epochs_of(document, folder, data, epochs=1)[-1]
+        assert all(map(math.isfinite, last.losses)) and 0 <= last.accuracy <= 1 and last.run == "train"
 
 
 def test_metrics_reach_tensorboard(tmp_path):
@@ -353,7 +366,7 @@ def test_a_job_inherits_what_was_asked_for_and_derives_the_rest_anew(tmp_path):
     same, job = used("same", "--epochs 2 --recipe eccv")
     assert job["data"] == str(tmp_path / "colours.npz")
     assert (same.milestones, same.batch_size, same.weight_decay, same.nesterov, same.flip) == (
-        (1, 2),
+        (2, 3),
         16,
         1e-4,
         False,

@@ -68,8 +68,8 @@ def _meet(_: int) -> None:
 def _run_trial(kind: str, trial: Trial) -> None:
     held = _OF_THIS_PROCESS
     if held["job"] is None:
-        held["job"] = replace(held["request"], settings=held["request"].settings.having(verify=False)).resolve().job
-        held["runtime"] = Runtime(held["job"])
+        job = replace(held["request"], settings=held["request"].settings.having(verify=False)).resolve().job
+        held.update(job=job, runtime=Runtime(job))
     graph, last = Graph.from_dict(trial[0]), held["job"].settings.epochs
     contender = baseline(kind, Workload.of(held["job"], held["runtime"], graph), held["kept"])
     for epoch in range(1, trial[1] + 1):

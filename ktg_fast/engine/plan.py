@@ -174,8 +174,6 @@ def _inputs_of(term: Term, examples: Mapping[int, NodeView], device: torch.devic
 
     try:
         dry_run(built, [Watched(**vars(view)) for view in term.views(examples)])
-    except Exception as error:  # such as from differentiating the logits by the features, which needs the network
-        if isinstance(error, torch.OutOfMemoryError) or (isinstance(error, InputError) and "weights" not in inputs):
-            raise
+    except Exception:  # what else it reads is unknown, so it gets everything. A real fault shows at the first step.
         inputs.add("weights")
     return inputs

@@ -161,7 +161,7 @@ class _Layers:
 
     def foldable(self) -> Iterator[tuple[str, str]]:
         readers: Counter[object] = Counter()
-        pending = [output.grad_fn for output in self.outputs if output is not None and output.grad_fn]
+        pending = [output.grad_fn for output in self.outputs[:3] if output is not None and output.grad_fn]
         while pending:
             for node, _ in pending.pop().next_functions:
                 readers[node] += 1

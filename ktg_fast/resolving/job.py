@@ -2,7 +2,7 @@
 
 import logging
 import math
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -17,9 +17,10 @@ from ..errors import InputError, naming
 from ..files import FORMAT
 from ..graph import ENSEMBLE, Graph, Node, Optimization
 from ..hardware import evaluation_pixels, pick_device, pick_precision
+from ..models.blueprint import Blueprint, Shape
 from .inheritance import data_places, split_as_format_1, stored_job
 from .node_models import Blueprints, CustomModels, NodeModel, NodeModels
-from .recipes import SMALL
+from .recipes import SMALL, scaled
 from .settings import FINE_TUNING, Settings
 from .splits import Splits, splits_for
 
@@ -41,6 +42,16 @@ class Job:
     format: int = FORMAT  # this and `version` are those that it began under
     version: str = __version__
 
+    def describe(self) -> None:
+        settings = self.settings
+        pixels = {"auto": "normalised input for new built-in models", True: "normalised input", False: "raw pixels"}
+        self.splits.describe()
+        log.info(
+            "recipe %s: %d epochs, batch %d, %s at lr %g, %s schedule, %g epochs of warm-up, %s",
+            *(settings.recipe, settings.epochs, settings.batch_size, settings.optimizer, settings.base_lr),
+            *(settings.schedule, settings.warmup, pixels[settings.normalize]),
+        )
+
     def metadata(self, folder: Path) -> dict[str, Any]:
         """Kept in each of its folders, for the commands that start from there."""
         data = {**data_places(self.splits.data, folder), "by_position": self.splits.data.by_position}
@@ -57,7 +68,9 @@ class Job:
         if self.models.blueprints.of(name, node).pretrained and node.training.lr is None:
             same_optimizer = options.optimizer == self.settings.optimizer
             lr = (same_optimizer and self.settings.pretrained_lr) or options.lr or default * FINE_TUNING
-        return options.model_copy(update={"lr": lr})
+        milestones, epochs = options.milestones or (), self.settings.epochs
+        milestones = milestones if self.format == 1 else tuple(scaled(milestones, epochs, epochs))
+        return options.model_copy(update={"lr": lr, "milestones": milestones})
 
     def compiles(self, model: NodeModel) -> bool:
         if self.settings.compile is not None:
@@ -108,16 +121,19 @@ def resolve_job(
     stored_size, unchecked = settings.augmentation.stored_size(size), began.get("format") == 1
     splits = splits_for(data, stored_size, shape, validation, settings.seed, None if unchecked else supplied)
     images, held_out = len(splits.train), len(splits.held_out)
-    if stored and "recipe" not in given.model_fields_set:
-        settings = settings.having(recipe=stored["identity"].get("settings", {}).get("recipe", settings.recipe))
-    settings = (stored and given.continuing(stored)) or settings.with_recipe(images, min(*size, *data.size) <= SMALL)
+    if not (continued := stored and given.continuing(stored)):
+        before = stored["identity"].get("settings", {}) if stored else {}
+        settings = settings.having(recipe=given.asked.get("recipe", before.get("recipe", "auto")))
+        depth = _depth(nodes, used, len(data.classes), shape) if settings.recipe == "auto" else math.inf
+        settings = settings.with_recipe(images, min(*size, *data.size) <= SMALL, depth)
+        if unchecked and given.milestones is None:  # format 1 did not put them off
+            settings = settings.having(milestones=before.get("milestones"))
+    settings = continued or settings
     if images < settings.batch_size:
         raise InputError(
             f"{data.name}: has {images} training images, fewer than a batch of {settings.batch_size}; "
             "lower --batch-size"
         )
-    splits.describe()
-    log.info("recipe %s: %s", settings.recipe, _summary(settings))
 
     evaluation_size = math.ceil(held_out / math.ceil(held_out / max(2, evaluation_pixels(device) // math.prod(size))))
     batches = Batches(shape, settings.batch_size, evaluation_size, pick_precision(settings.precision, device))
@@ -126,11 +142,13 @@ def resolve_job(
     return Job(settings, given.asked, splits, probed, nodes, batches, device, steps, allow_code, **began)
 
 
-def _summary(settings: Settings) -> str:
-    return (
-        f"{settings.epochs} epochs, batch {settings.batch_size}, {settings.optimizer} at lr {settings.base_lr:g}, "
-        f"{settings.schedule} schedule, {settings.warmup:g} epochs of warm-up, "
-        + {"auto": "normalised input for new built-in models", True: "normalised input", False: "pixels in [0, 1]"}[
-            settings.normalize
-        ]
-    )
+def _depth(nodes: Sequence[tuple[str, Node]], blueprints: Sequence[Blueprint], classes: int, shape: Shape) -> float:
+    """The most weight layers in a network that brings no weights. Only custom models can have few."""
+    new = {blueprint: name for (name, node), blueprint in zip(nodes, blueprints, strict=True) if not node.weights}
+    if not new or not all(blueprint.custom for blueprint in new):
+        return math.inf
+    depths = [1]
+    for blueprint, name in new.items():
+        with naming(f'node "{name}"'):
+            depths.append(sum(parameter.ndim > 1 for parameter in blueprint.build(classes, shape).parameters()))
+    return max(depths)

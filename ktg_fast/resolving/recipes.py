@@ -13,13 +13,15 @@ FOR_SMALL_PICTURES: dict[str, dict[str, Any]] = {"eccv": {"batch_size": 128, "pa
 AUTO_EPOCHS = 200
 
 
-def auto_recipe(images: int, epochs: int, batch_size: int | None = None) -> dict[str, Any]:
-    """Settings for this many training images. `lr` is SGD's, from a random start."""
+def auto_recipe(images: int, epochs: int, batch_size: int | None = None, depth: float = math.inf) -> dict[str, Any]:
+    """Settings for this many training images, and networks of at most `depth` layers. `lr` is SGD's, from a random start."""
     passes = images * epochs
     # A short run needs steps more than it needs exact gradients.
     batch = min(images, batch_size or min(64, max(4, 2 ** round(math.log2(math.sqrt(passes) / 6)))))
     # A run of under 400 steps has no time to recover from a high rate, so it gets the rate of a batch that gives 400.
     lr = 0.1 * math.sqrt(min(batch, passes / 400, 256) / 64)
+    if depth <= 4:  # it learns too slowly at such rates, and is not wrecked by higher ones
+        lr = max(lr, min(0.1, 0.2 / depth))
     warmup = min(0.3 * epochs, 2000 / (images // batch))
     return {
         "epochs": epochs,
@@ -29,7 +31,7 @@ def auto_recipe(images: int, epochs: int, batch_size: int | None = None) -> dict
         "schedule": "cosine",
         "nesterov": True,
         "weight_decay": 5e-4,
-        "normalize": True,
+        "normalize": "auto",
     }
 
 

@@ -1,5 +1,6 @@
 """A job's settings. What the user leaves out comes from a recipe, and from the data."""
 
+import math
 import os
 from collections.abc import Mapping
 from typing import Annotated, Any, Literal
@@ -58,15 +59,15 @@ class Settings(Optimization):
         augment = self.augment if self.augment != "auto" else "shift" if min(*size, *data.size) <= SMALL else "crop"
         return self.having(augment=augment, flip=data.flip and augment != "none" if self.flip is None else self.flip)
 
-    def with_recipe(self, images: int, small: bool) -> "Settings":
+    def with_recipe(self, images: int, small: bool, depth: float = math.inf) -> "Settings":
         """For this many training images, with every value filled in."""
         given = {key: value for key, value in self.to_dict().items() if value is not None}
         if self.recipe == "auto":
-            paper, recipe = RECIPES["accv"], auto_recipe(images, self.epochs, given.get("batch_size"))
+            paper, recipe = RECIPES["accv"], auto_recipe(images, self.epochs, given.get("batch_size"), depth)
             lr = recipe.pop("lr")
             if self.optimizer == "sgd" and self.lr is None:
                 recipe |= {"lr": lr, "pretrained_lr": float(f"{lr * FINE_TUNING:.2g}")}
-            recipe |= {"normalize": "auto"} | ({"schedule": "step"} if self.milestones else {})
+            recipe |= {"schedule": "step"} if self.milestones else {}
         else:
             paper = RECIPES[self.recipe]
             recipe = paper | (FOR_SMALL_PICTURES.get(self.recipe, {}) if small else {})
@@ -89,12 +90,14 @@ SettingsLike = Settings | Mapping[str, Any] | PathLike | None
 def settings_from(settings: SettingsLike, overrides: Mapping[str, Any]) -> Settings:
     """Settings from an object, a mapping or a file, with `overrides` on top.
 
-    Milestones that were written for one number of epochs scale, rounded up, when `overrides` changes that.
+    Milestones, and `auto`'s warm-up, that were written for one number of epochs scale when `overrides` changes that.
     """
     base = Settings.load(settings) if isinstance(settings, str | os.PathLike) else Settings.from_dict(settings)
     chosen = base.having(**overrides)
     if base.milestones and "epochs" in base.model_fields_set and "milestones" not in overrides:
         chosen = chosen.having(milestones=[-(-epoch * chosen.epochs // base.epochs) for epoch in base.milestones])
+    if base.recipe == "auto" and {"recipe", "epochs", "warmup"} <= base.model_fields_set and "warmup" not in overrides:
+        chosen = chosen.having(warmup=base.warmup * (chosen.epochs / base.epochs))
     if "lr" in overrides and "pretrained_lr" not in overrides and base.pretrained_lr:
         chosen = chosen.having(pretrained_lr=None)
     return chosen

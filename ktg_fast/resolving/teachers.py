@@ -109,10 +109,10 @@ def check_teacher(job: Job, name: str, node: Node, model: NodeModel) -> None:
                     f"`{key}: {json.dumps(value, ensure_ascii=False)}`" for key, value in keys.items() if value
                 )
                 lines += f", with which it gets {percent(score)}"
-    if lines:
-        raise InputError(f"this teacher gets only {percent(accuracy)} of the training images right; give it {lines}")
-    if accuracy <= guessing_bound(1 / len(set(labels)), len(labels)):
+    guesses = accuracy <= guessing_bound(1 / len(set(labels)), len(labels))
+    if guesses or lines:
         raise InputError(
-            f"this teacher only guesses: it gets {percent(accuracy)} of the training images right. Check its weights, "
-            "`normalize` and `classes`; or, if that is meant, give it `trusted: true`"
+            f"this teacher {'only guesses' if guesses else 'does poorly'}, with {percent(accuracy)} of the training "
+            f"images right; {f'give it {lines}' if lines else 'check its weights, normalisation and class order'}. "
+            "If it is meant as it is, set trusted: true on the node, or pass --no-verify"
         )

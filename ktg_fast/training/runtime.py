@@ -29,6 +29,7 @@ class Runtime:
         """`alone` is the job's plan, if it runs only one at a time. A GPU is checked here."""
         self._job, self.callbacks, self.stop = job, list(callbacks), threading.Event()
         self._models = [job.models.of(name, node) for name, node in job.nodes]
+        job.describe()
         splits, batches, augmentation = job.splits, job.batches, job.settings.augmentation
         options = {"compiles": any(map(job.compiles, self._models)), "verify": job.settings.verify}
         with self._switches():

@@ -13,7 +13,8 @@ import torch
 from torch import nn
 
 import ktg_fast
-from ktg_fast import Data, Ended, Engine, InputError, Interrupted, KtgError, Step, build_model, preset
+from ktg_fast import Ended, Engine, InputError, Interrupted, KtgError, Step, build_model, preset
+from ktg_fast.bench.contests import random_images
 from ktg_fast.engine import cuda
 
 from ..parts import DROPPING, TINY, cli, colours, colours_file, graph_of, tiny
@@ -39,7 +40,7 @@ def counted(graph, out, names=("kernels", "launches", "replays", "syncs"), **opt
         if isinstance(event, Step) and event.run == "train" and event.step in (3, 7):
             marks.append(np.array(list(map(count, names))))
 
-    data = Data.from_arrays(np.zeros((700, 32, 32, 3), np.uint8), np.arange(700) % 100)
+    data = random_images(600, 100)
     ktg_fast.train(graph, data, out, callbacks=[mark], **SMALL | {"batch_size": 64, "epochs": 1} | options)
     return dict(zip(names, (marks[1] - marks[0]) / 4, strict=True))
 
@@ -247,3 +248,10 @@ def test_the_commands(tmp_path, monkeypatch):
     assert "distillation" in cli("compare s --seeds 2 --out c", common)
     assert "tuned" in cli("bench attention-transfer --models resnet8 --steps 2 --rounds 1 --profile", common)
     assert "forward student" in Path("trace.json").read_text()
+
+
+@pytest.mark.parametrize("loss", ["gap", "feature_gap", "Hint"])
+def test_a_custom_loss_leaves_the_networks_replayed(tmp_path, loss):
+    edge = {"loss": f"tests.custom_terms:{loss}"} | ({"layers": ["layer2"]} if loss == "Hint" else {})
+    found = counted(graph_of({"a": "resnet8", "b": "resnet8"}, "label a", "label b", ("b a", edge)), tmp_path)
+    assert found["replays"] == 4 and found["launches"] - found["replays"] < 60 and found["syncs"] == 0
