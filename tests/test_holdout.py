@@ -1,9 +1,9 @@
 """An image is known by its content, and stays on its side of a holdout."""
 
 import hashlib
+from dataclasses import replace
 
 import numpy as np
-import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 from PIL import Image
@@ -56,22 +56,25 @@ def test_an_image_stays_on_its_side_whichever_others_there_are():
         try:
             train, holdout = splits(Data.from_arrays(IMAGES[rows], labels))
         except InputError as error:
-            assert "too few" in str(error) or "none to train on" in str(error)
+            assert "too few" in str(error) and len(set(rows)) <= len(counts)
             opened.append(False)
         else:
-            assert keys(holdout) <= held_out and not keys(train) & held_out and len(train) + len(holdout) == len(rows)
+            assert len(train) + len(holdout) == len(rows) and not keys(train) & keys(holdout)
+            assert keys(holdout) <= held_out or len(keys(holdout)) == 1  # or nothing would be held out
+            bare = [keys(replace(train, rows=train.rows[labels[train.rows] == k])) for k in range(len(counts))]
+            assert keys(train) & held_out <= set().union(*(own for own in bare if own <= held_out))
             assert set(labels[train.rows]) == set(labels)
             opened.append(True)
 
     check()
-    assert np.mean(opened) > 0.7
+    assert np.mean(opened) > 0.9
 
 
-def test_a_class_with_nothing_to_train_on_is_named():
+def test_a_class_with_one_image_trains_on_it():
     labels = LABELS % 2
     labels[splits(Data.from_arrays(IMAGES, LABELS))[1].rows[0]] = 2
-    with pytest.raises(InputError, match='class "rare" all fall in the held-out 20%'):
-        splits(Data.from_arrays(IMAGES, labels, classes=["a", "b", "rare"]))
+    train, holdout = splits(Data.from_arrays(IMAGES, labels, classes=["a", "b", "rare"]))
+    assert (labels[train.rows] == 2).sum() == 1 and 2 not in labels[holdout.rows]
 
 
 @given(st.lists(st.tuples(st.integers(0, 40), st.integers(0, 4)), max_size=40), st.integers(0, 99))

@@ -271,7 +271,9 @@ def test_no_gain_is_claimed_over_a_run_that_failed(tmp_path):
 
     nodes = {"calm": TINY, "wild": WILD, "blind": "blind", "twin": TINY}
     graphs = {name: graph_of({"a": node}, "label a") for name, node in nodes.items()}
-    result = ktg_fast.compare(graphs, colours(), tmp_path, seeds=2, baselines=False, models={"blind": blind}, **QUICK)
+    result = ktg_fast.compare(
+        graphs, colours(), tmp_path, seeds=2, baselines=False, models={"blind": blind}, recipe="accv", **QUICK
+    )
     assert result.accuracy["calm"].values == [1, 1]
     stored = json.loads((tmp_path / "result.json").read_text())
     for gains in (result.gains, stored["gains"]):

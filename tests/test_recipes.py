@@ -9,6 +9,8 @@ from ktg_fast import Settings, preset, train
 from ktg_fast.engine.optimizer import OPTIMIZERS
 from ktg_fast.resolving.recipes import AUTO_EPOCHS, RECIPES, auto_recipe, scaled
 
+from .parts import colours
+
 IMAGES, EPOCHS = st.integers(2, 10**8), st.integers(1, 100_000)
 
 

@@ -60,7 +60,7 @@ def test_a_search_from_the_command_line_to_its_retrained_winner(tmp_path, device
     )
     output = cli(*command)
     stored = json.loads((out / "result.json").read_text())
-    assert [trial["number"] for trial in stored["trials"]] == list(range(24)) and stored["format"] == 1
+    assert [trial["number"] for trial in stored["trials"]] == list(range(24)) and stored["format"] == 2
     assert {(t["state"], t["epochs"]) for t in stored["trials"]} == {("PRUNED", 1), ("PRUNED", 2), ("COMPLETE", 3)}
     complete = sorted((t for t in stored["trials"] if t["state"] == "COMPLETE"), key=lambda t: -t["value"])
     assert {leader["number"] for leader in stored["leaders"]} == {t["number"] for t in complete[:3]}
@@ -312,11 +312,13 @@ def test_an_ensemble_search_picks_among_the_six_losses(tmp_path):
     edges = [edge for trial in result.trials for edge in trial["graph"]["edges"] if edge["from"] != "label"]
     assert len({(edge.get("prob"), edge.get("attention")) for edge in edges}) == 6
     assert result.graph.attention.windows == (3, 5, 7) and result.graph.target == "ensemble"
-    assert ktg_fast.Settings.load(tmp_path / "settings.yaml").recipe == "eccv"
+    assert ktg_fast.Settings.load(tmp_path / "settings.yaml").recipe == "auto"
 
 
 def test_an_objective_for_an_own_study():
-    objective = Objective(hard(), nodes=2, models={"plain": tiny, "dropping": dropping}, epochs=3, batch_size=8, lr=0.5)
+    objective = Objective(
+        hard(), nodes=2, models={"plain": tiny, "dropping": dropping}, epochs=3, batch_size=8, lr=0.5, recipe="accv"
+    )
     study = optuna.create_study(
         direction="maximize", sampler=optuna.samplers.RandomSampler(0), pruner=optuna.pruners.MedianPruner(1)
     )

@@ -9,10 +9,9 @@ import typer
 from .. import __version__
 from ..errors import Interrupted, KtgError
 from . import inference, inspecting, jobs, machine
-from .console import say, show_log, stderr
+from .console import say, showing_log, stderr
 
 app = typer.Typer(
-    help="Train and search knowledge transfer graphs.",
     add_completion=False,
     no_args_is_help=True,
     pretty_exceptions_enable=False,  # its tracebacks can show local variables, and so a password
@@ -29,14 +28,15 @@ def _version(asked: bool) -> None:
 def _start(
     version: Annotated[bool, typer.Option("--version", callback=_version, help="Print the version.")] = False,
 ) -> None:
-    show_log()
+    """Train and search knowledge transfer graphs."""
 
 
 def _without_tracebacks(command: Callable[..., None]) -> Callable[..., None]:
     @functools.wraps(command)
     def guarded(**arguments: Any) -> None:
         try:
-            command(**arguments)
+            with showing_log():
+                command(**arguments)
         except KtgError as error:
             say(f"error: {error}", "red", stderr)
             raise typer.Exit(1) from None

@@ -2,7 +2,8 @@
 
 import logging
 import shlex
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Iterator, Sequence
+from contextlib import contextmanager
 
 from rich import box
 from rich.console import Console
@@ -34,15 +35,19 @@ def table(title: str, headings: Sequence[str], rows: Iterable[Sequence[object]])
     stdout.print(grid)
 
 
-class _Notes(logging.Handler):
+class _Handler(logging.Handler):
     def emit(self, record: logging.LogRecord) -> None:
         say(record.getMessage(), "yellow" if record.levelno >= logging.WARNING else "dim", stderr)
 
 
-_NOTES = _Notes()
-
-
-def show_log() -> None:
+@contextmanager
+def showing_log() -> Iterator[None]:
     log = logging.getLogger("ktg_fast")
-    log.addHandler(_NOTES)
+    level = log.level
+    log.addHandler(handler := _Handler())
     log.setLevel(logging.INFO)
+    try:
+        yield
+    finally:
+        log.removeHandler(handler)
+        log.setLevel(level)

@@ -89,10 +89,15 @@ class Split:
         return self._parted(taken, fraction)
 
     def with_holdout(self) -> "tuple[Split, Split]":
-        """For data that has no test split. An image's side follows from its key alone, so nothing can move it."""
+        """For data that has no test split. An image's side follows from its key, unless a side would be bare."""
         if self.by_position:
             return self.divided(HOLDOUT, seed=0)
-        return self._parted(self.keys[self.rows] < np.uint64(HOLDOUT * 2**64), HOLDOUT)
+        keys, labels = self.keys[self.rows], self.labels[self.rows]
+        highest = np.zeros(labels.max() + 1, np.uint64)  # each class trains on this one, whichever side it falls on
+        np.maximum.at(highest, labels, keys)
+        free = ~np.isin(keys, highest[labels])
+        bound = max(np.uint64(HOLDOUT * 2**64), keys[free].min() + np.uint64(1)) if free.any() else 0
+        return self._parted(free & (keys < bound), HOLDOUT)
 
     def _parted(self, taken: np.ndarray, fraction: float) -> "tuple[Split, Split]":
         if not taken.any():
@@ -160,14 +165,6 @@ class Contents:
             return self.train(size), self.read_test(size)
         whole = replace(self.read_train(size), by_position=self.by_position)
         try:
-            train, holdout = whole.with_holdout()
+            return whole.with_holdout()
         except InputError as error:
             raise InputError(f"{self.name}: {error}, or give a test split") from None
-        # Moving one over would have it trained on now, and held out as soon as its class grew.
-        if len(bare := np.setdiff1d(whole.labels, train.labels[train.rows])):
-            names = ", ".join(f'"{self.classes[label]}"' for label in bare[:5]) + (", …" if len(bare) > 5 else "")
-            raise InputError(
-                f"{self.name}: the few images of class {names} all fall in the held-out {HOLDOUT:.0%}, which leaves "
-                "none to train on; add different images, or give a test split"
-            )
-        return train, holdout

@@ -129,6 +129,8 @@ def resolve_job(
         if unchecked and given.milestones is None:  # format 1 did not put them off
             settings = settings.having(milestones=before.get("milestones"))
     settings = continued or settings
+    if splits.name != "test" and images < settings.batch_size <= images + held_out:  # only our split made it too large
+        settings = settings.having(batch_size=max(2, images))
     if images < settings.batch_size:
         raise InputError(
             f"{data.name}: has {images} training images, fewer than a batch of {settings.batch_size}; "

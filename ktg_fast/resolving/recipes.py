@@ -14,7 +14,7 @@ AUTO_EPOCHS = 200
 
 
 def auto_recipe(images: int, epochs: int, batch_size: int | None = None, depth: float = math.inf) -> dict[str, Any]:
-    """Settings for this many training images, and networks of at most `depth` layers. `lr` is SGD's, from a random start."""
+    """For this many training images, and networks of at most `depth` layers. `lr` is SGD's, from a random start."""
     passes = images * epochs
     # A short run needs steps more than it needs exact gradients.
     batch = min(images, batch_size or min(64, max(4, 2 ** round(math.log2(math.sqrt(passes) / 6)))))

@@ -68,11 +68,11 @@ class _Fitting:
             if self.graph.trained:
                 yield from self._train(epoch)
             yield from self._join()
-            step_metrics.check_finite(self.graph, metrics := self.metrics.cpu(), epoch)
+            step_metrics.check_finite(self.graph, self.metrics, epoch)
             if watched := evaluated_nodes(self.graph, epoch, self.run.epochs, self.run.rungs):
                 yield from self._evaluate(watched, epoch)
             accuracy = self.evaluation.accuracy() if watched else {}
-            self.history.append(self._summary(epoch, metrics, accuracy, time.monotonic() - started))
+            self.history.append(self._summary(epoch, self.metrics.cpu(), accuracy, time.monotonic() - started))
             self.runtime.emit(self.history[-1])
             if self.run.on_history and not (yield from self.run.on_history(self.history)):
                 return False

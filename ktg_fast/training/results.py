@@ -13,7 +13,7 @@ from ..figures import guessing_bound, percent
 from ..files import remove_scratch, write_record
 from ..graph import ENSEMBLE
 from ..jobs import RESULT
-from ..models.weights import State, fitted, write_tensors
+from ..models.weights import State, write_tensors
 from ..resolving.job import Job
 from ..resolving.node_models import NodeModel
 from ..resolving.splits import TRAINED_ON, packed
@@ -101,9 +101,9 @@ def _write_samples(job: Job, models: list[NodeModel], weights: list[State], powe
     for index, (model, state) in enumerate(zip(models, weights, strict=True)):
         if model.traits.map_size:
             network = model.build().eval()  # not the template, which the thread that trains may be using
-            network.module.load_state_dict(
-                fitted({k: x.cpu() for k, x in state.items()}, network.module.state_dict(), path)
-            )
+            filled = network.module.state_dict()  # which knows the layers' versions
+            filled.update(state)
+            network.module.load_state_dict(filled)
             with seeded(0):
                 outputs = network(images, [model.traits.layer] if model.traits.layer else [])
             tensors[f"maps/{index}"] = node_map(outputs, model.traits, power)

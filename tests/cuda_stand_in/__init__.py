@@ -2,7 +2,7 @@
 
 Everything above those libraries runs for real: PyTorch's allocator, graphs, generators and autograd threads, Inductor,
 Triton's compiler and launcher, and the engine. The stand-in enforces CUDA's rules for a capture and counts kernels.
-It computes nothing, so values on its devices are stale or zero.
+It computes nothing, and every value on its devices reads as zero.
 
     python -m tests.cuda_stand_in python -m ktg_fast train mutual --no-verify
 """

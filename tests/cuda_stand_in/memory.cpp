@@ -1,9 +1,7 @@
-// Device memory is untouched host memory, so it costs nothing until something is copied into it.
+// Device memory is untouched host memory, which costs nothing. Whatever is read from it is zero.
 #include <sys/mman.h>
 
 #include "state.h"
-
-constexpr size_t LARGEST_DEVICE_COPY = 1 << 16;  // larger ones are counted, and not made
 
 static int allocate(void** pointer, size_t size, int device) {
   LOCK;
@@ -59,7 +57,7 @@ int cudaPointerGetAttributes(cudaPointerAttributes* attributes, void* pointer) {
   return cudaSuccess;
 }
 
-int cudaMemcpyAsync(void* to, const void* from, size_t size, cudaMemcpyKind kind, void* handle) {
+int cudaMemcpyAsync(void* to, const void* from, size_t size, cudaMemcpyKind, void* handle) {
   Stream* stream = stream_of(handle);
   if (stream->capture && (device_holding(to) == PAGEABLE || device_holding(from) == PAGEABLE))
     return break_capture(stream->capture, cudaErrorStreamCaptureUnsupported, "a pageable copy during a capture");
@@ -67,8 +65,7 @@ int cudaMemcpyAsync(void* to, const void* from, size_t size, cudaMemcpyKind kind
   current_device = stream->device;  // unlike a kernel, a copy may go to any device's stream
   int error = launch("copy", stream);
   current_device = device;
-  if (!error && !stream->capture && (kind != cudaMemcpyDeviceToDevice || size < LARGEST_DEVICE_COPY))
-    memmove(to, from, size);
+  if (!error && !stream->capture && device_holding(to) < 0) memset(to, 0, size);
   return error;
 }
 
@@ -76,10 +73,10 @@ int cudaMemcpyPeerAsync(void* to, int, const void* from, int, size_t size, void*
   return cudaMemcpyAsync(to, from, size, cudaMemcpyDeviceToDevice, stream);
 }
 
-int cudaMemcpy(void* to, const void* from, size_t size) {
+int cudaMemcpy(void* to, const void*, size_t size) {
   if (int error = unsafe_call("cudaMemcpy")) return error;
   count("syncs");
-  memmove(to, from, size);
+  if (device_holding(to) < 0) memset(to, 0, size);
   return cudaSuccess;
 }
 
