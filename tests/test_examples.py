@@ -17,7 +17,7 @@ PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
 BLOCK = re.compile(r"^```(\w+)(?: (\S+))?\n(.*?)^```", re.MULTILINE | re.DOTALL)
 # Appended to the docs' commands, where the last of a repeated option wins.
 SMALLER = {
-    "train": "--epochs 1 --batch-size 8",
+    "train": "--epochs 10",
     "distill": "--epochs 1",
     "search": "--epochs 2 --trials 3 --batch-size 8 --reruns 1",
     "compare": "--epochs 1 --seeds 2",
@@ -51,7 +51,7 @@ def test_a_page_runs(page, tmp_path, monkeypatch):
     class_folders(Path("photos"), 12, (40, 32))
     class_folders(Path("new-photos"), 1)
     Path("examples").symlink_to(ROOT / "examples")
-    cli("train independent --models resnet20 --data photos --epochs 1 --batch-size 8 --out runs/earlier")
+    cli("train independent --models resnet20 --data photos --epochs 10 --out runs/earlier")
     program = []
     for language, name, text in BLOCK.findall(page.read_text()):
         if name:

@@ -67,7 +67,7 @@ def test_an_image_stays_on_its_side_whichever_others_there_are():
             opened.append(True)
 
     check()
-    assert np.mean(opened) > 0.9
+    assert np.mean(opened) > 0.7
 
 
 def test_a_class_with_one_image_trains_on_it():

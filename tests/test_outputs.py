@@ -124,7 +124,7 @@ def test_a_pretrained_timm_teacher_and_a_torchvision_student_at_224_pixels(tmp_p
         "--epochs 2 --batch-size 4 --schedule cosine",
     )
     teacher = Classifier.load(tmp_path / "run", "teacher")
-    assert teacher.shape == (3, 224, 224) and teacher.notes["teacher"]["mean"] == [0.485, 0.456, 0.406]
+    assert teacher.shape == (3, 224, 224) and teacher.metadata["teacher"]["mean"] == [0.485, 0.456, 0.406]
     published = pytest.importorskip("timm").create_model("resnet18.a1_in1k", pretrained=True)
     assert relative_error(teacher.members[0].module.layer3[0].conv1.weight, published.layer3[0].conv1.weight) < 0.1
     cli("export", tmp_path / "run", "--out", tmp_path / "model.onnx")

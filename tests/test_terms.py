@@ -20,6 +20,7 @@ from ktg_fast.loss import terms
 from .custom_terms import Hint, feature_gap, gap
 from .parts import TINY, cli, colours, colours_file, graph_of, relative_error, same_weights, tiny, weights_of
 from .replaying import Replaying
+from .test_search import study_in
 
 HERE = "tests.custom_terms:"
 QUICK = {"epochs": 2, "batch_size": 16, "allow_code": True, "precision": "fp32"}
@@ -176,8 +177,8 @@ def test_typed_losses_reach_other_workers(tmp_path):
         f"--nodes 2 --target {TINY} --models {TINY} --losses {HERE}gap,{HERE}Hint --trials 60 --epochs 6 --workers 2"
     )
     cli("search", flags, "--data", colours_file(tmp_path, train=400), "--out", tmp_path / "s")
-    workers = {line.partition('"worker": ')[2][:14] for line in (tmp_path / "s/study.journal").read_text().splitlines()}
-    assert "FAIL" not in {trial["state"] for trial in ktg_fast.status(tmp_path / "s").trials} and len(workers) > 1
+    trials = study_in(tmp_path / "s").trials
+    assert len({trial.user_attrs["worker"] for trial in trials}) == 2 and "FAIL" not in {t.state.name for t in trials}
 
 
 def test_a_new_file_among_the_terms_is_a_new_loss(tmp_path, monkeypatch):

@@ -1,8 +1,10 @@
 """Measuring a supplied teacher on training images, before it teaches."""
 
+import functools
 import json
 import logging
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
+from typing import Any
 
 import numpy as np
 import torch
@@ -51,12 +53,25 @@ def _sample(job: Job, count: int) -> tuple[Tensor, np.ndarray]:
     return job.settings.augmentation.as_evaluated(split.images[rows], job.batches.sample), split.labels[rows]
 
 
-def _orders(classes: Sequence[str], top: np.ndarray, labels: np.ndarray) -> Iterator[tuple[list[str], np.ndarray]]:
+def _named(classes: Sequence[str], order: Sequence[str], top: np.ndarray) -> np.ndarray:
+    """The classes that the `top` logits stand for, if the logits are in `order`."""
+    return np.array(class_order(classes, order) or range(len(order)))[top]
+
+
+def _accuracy(predicted: np.ndarray, labels: np.ndarray) -> float:
+    """The mean over the classes."""
+    counts = np.bincount(labels)
+    return float((np.bincount(labels, predicted == labels)[counts > 0] / counts[counts > 0]).mean())
+
+
+def _orders(
+    classes: Sequence[str], stated: Sequence[str], top: np.ndarray, labels: np.ndarray
+) -> Iterator[tuple[Sequence[str], np.ndarray]]:
     """Orders that the logits may have, each with the predictions that it would give."""
     from scipy.optimize import linear_sum_assignment
 
-    for order in (list(classes), sorted(classes), sorted(classes, key=str.casefold)):
-        yield order, np.array(class_order(classes, order) or range(len(order)))[top]
+    for order in (stated, classes, sorted(classes), sorted(classes, key=str.casefold)):
+        yield order, _named(classes, order, top)
     if len(labels) >= 4 * len(classes):
 
         def matching(part: np.ndarray) -> np.ndarray:
@@ -68,51 +83,53 @@ def _orders(classes: Sequence[str], top: np.ndarray, labels: np.ndarray) -> Iter
         yield [classes[k] for k in matching(half | ~half)], np.where(half, matching(~half)[top], matching(half)[top])
 
 
+def _mend(
+    job: Job, model: NodeModel, run: Callable[[Statistics | None], np.ndarray], labels: np.ndarray, least: float
+) -> str | None:
+    """The node's keys with which the teacher does best, if that is above `least`. `run` gives its top logits."""
+    classes, channels, found = job.splits.data.classes, 3 if model.blueprint.colour else job.batches.sample[0], None
+    usual = [pair for pair in (*_USUAL, job.splits.train.statistics()) if len(pair[0]) in (1, channels)]
+    for statistics in (model.normalize, *usual):
+        top = run(statistics)
+        for order, predicted in _orders(classes, model.classes, top, labels):
+            if (score := _accuracy(predicted, labels)) > least:
+                least = score + 0.02  # a later, less usual guess must be clearly better
+                keys: dict[str, Any] = {} if tuple(order) == model.classes else {"classes": order}
+                if statistics and statistics is not model.normalize:
+                    keys["normalize"] = {"mean": statistics[0], "std": statistics[1]}
+                lines = " and ".join(f"`{key}: {json.dumps(x, ensure_ascii=False)}`" for key, x in keys.items())
+                found = f"give it {lines}, with which it gets {percent(score)}"
+    return found
+
+
 def check_teacher(job: Job, name: str, node: Node, model: NodeModel) -> None:
     """Show its accuracy. Stop if it only guesses, or does far better with other input or another class order."""
     if not job.settings.verify or job.format == 1:
         return
-    classes, device = job.splits.data.classes, job.device
     images, labels = _sample(job, int(np.clip(_VALUES // max(1, model.traits.values), _LEAST_IMAGES, _MOST_IMAGES)))
-    module = model.build().module
+    module, per_batch = model.build().module, max(1, evaluation_pixels(job.device) // images[0, 0].numel())
     module.load_state_dict(job.models.stored(model, node.weights) if node.weights else job.models.fresh(model, 0))
-    per_batch = max(1, evaluation_pixels(device) // images[0, 0].numel())
 
-    def top_classes(statistics: Statistics | None) -> np.ndarray:
-        network = Network(module, statistics, model.blueprint.colour).moved_to(device).eval()
+    @functools.cache
+    def top_logits(statistics: Statistics | None) -> np.ndarray:
+        network = Network(module, statistics, model.blueprint.colour).moved_to(job.device).eval()
         with torch.no_grad(), seeded(0):
-            return torch.cat([network(x.to(device)).logits.argmax(1) for x in images.split(per_batch)]).cpu().numpy()
+            return (
+                torch.cat([network(x.to(job.device)).logits.argmax(1) for x in images.split(per_batch)]).cpu().numpy()
+            )
 
-    def accuracy_of(predicted: np.ndarray) -> float:
-        counts = np.bincount(labels)
-        return float((np.bincount(labels, predicted == labels)[counts > 0] / counts[counts > 0]).mean())
-
-    top = top_classes(model.normalize)
-    accuracy = accuracy_of(np.array(class_order(classes, model.classes) or range(len(classes)))[top])
+    accuracy = _accuracy(_named(job.splits.data.classes, model.classes, top_logits(model.normalize)), labels)
     log.info('teacher "%s" (%s): %s on %d training images', name, model.name, percent(accuracy), len(labels))
-    enough = accuracy + max(_FAR_BETTER, 1.5 / len(labels) ** 0.5)  # three standard errors, at their largest
     if node.trusted:
         return
-    knows_its_input = node.weights and not node.normalize and "mean" in job.models.blueprints.metadata(node.weights)
-    channels = model.blueprint.input_shape(model.example.shape[1:])[0]  # type: ignore[arg-type]
-    others = () if knows_its_input else (*_USUAL, job.splits.train.statistics())
-    best, lines = enough, ""
-    for statistics in [None, *(usual for usual in others if len(usual[0]) in (1, channels))] if enough < 1 else ():
-        found = top if statistics is None else top_classes(statistics)
-        stated = np.array(class_order(classes, model.classes) or range(len(classes)))[found]
-        for order, predicted in [(list(model.classes), stated), *_orders(classes, found, labels)]:
-            keys = {"normalize": statistics and {"mean": statistics[0], "std": statistics[1]}}
-            keys["classes"] = None if tuple(order) == model.classes else order  # type: ignore[assignment]
-            if (score := accuracy_of(predicted)) > best and any(keys.values()):
-                best = score + 0.02  # a later, less usual guess must be clearly better
-                lines = " and ".join(
-                    f"`{key}: {json.dumps(value, ensure_ascii=False)}`" for key, value in keys.items() if value
-                )
-                lines += f", with which it gets {percent(score)}"
+    least = accuracy + max(_FAR_BETTER, 1.5 / len(labels) ** 0.5)  # three standard errors, at their largest
+    described = node.weights and not (node.normalize or node.classes) and job.models.blueprints.metadata(node.weights)
+    described = described and set(described.get("classes", ())) == set(model.classes)  # it says what it takes and gives
+    mend = None if described or least >= 1 else _mend(job, model, top_logits, labels, least)
     guesses = accuracy <= guessing_bound(1 / len(set(labels)), len(labels))
-    if guesses or lines:
+    if guesses or mend:
         raise InputError(
             f"this teacher {'only guesses' if guesses else 'does poorly'}, with {percent(accuracy)} of the training "
-            f"images right; {f'give it {lines}' if lines else 'check its weights, normalisation and class order'}. "
+            f"images right; {mend or 'check its weights, normalisation and class order'}. "
             "If it is meant as it is, set trusted: true on the node, or pass --no-verify"
         )
