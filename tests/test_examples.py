@@ -17,7 +17,7 @@ PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
 BLOCK = re.compile(r"^```(\w+)(?: (\S+))?\n(.*?)^```", re.MULTILINE | re.DOTALL)
 # Appended to the docs' commands, where the last of a repeated option wins.
 SMALLER = {
-    "train": "--epochs 10",
+    "train": "--epochs 10 --batch-size 4",
     "distill": "--epochs 1",
     "search": "--epochs 2 --trials 3 --batch-size 8 --reruns 1",
     "compare": "--epochs 1 --seeds 2",

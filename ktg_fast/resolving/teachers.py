@@ -123,8 +123,8 @@ def check_teacher(job: Job, name: str, node: Node, model: NodeModel) -> None:
     if node.trusted:
         return
     least = accuracy + max(_FAR_BETTER, 1.5 / len(labels) ** 0.5)  # three standard errors, at their largest
-    described = node.weights and not (node.normalize or node.classes) and job.models.blueprints.metadata(node.weights)
-    described = described and set(described.get("classes", ())) == set(model.classes)  # it says what it takes and gives
+    metadata = job.models.blueprints.metadata(node.weights) if node.weights else {}
+    described = set(metadata.get("classes", ())) == set(model.classes) and not (node.normalize or node.classes)
     mend = None if described or least >= 1 else _mend(job, model, top_logits, labels, least)
     guesses = accuracy <= guessing_bound(1 / len(set(labels)), len(labels))
     if guesses or mend:
