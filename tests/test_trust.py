@@ -110,7 +110,7 @@ def test_a_job_starts_by_showing_its_classes_counts_and_recipe(tmp_path):
     for name in ("test/red/a.png", "test/green/b.png", "pred/c.png"):
         picture(tmp_path / "photos" / name, "green" if "green" in name else "red")
     output = cli(f"train independent --models {TINY} --epochs 2 --data", tmp_path / "photos", "--out", tmp_path / "r")
-    assert "10 training and 2 test images of 2 classes (green 5, red 5)" in output and "not used: 1 images" in output
+    assert "10 training and 2 test images of 2 classes (green: 5, red: 5)" in output and "not used: 1 images" in output
     assert "recipe auto: 2 epochs, batch 4, sgd at lr" in output
 
 

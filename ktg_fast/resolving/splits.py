@@ -37,7 +37,7 @@ class Splits:
 
     def describe(self) -> None:
         counts = np.bincount(self.train.labels[self.train.rows], minlength=len(self.data.classes))
-        listed = [f"{name} {count:,}" for name, count in zip(self.data.classes, counts, strict=True)]
+        listed = [f"{name}: {count:,}" for name, count in zip(self.data.classes, counts, strict=True)]
         more = f", …; {counts.min():,} to {counts.max():,} a class" if len(listed) > _MOST_CLASSES_SHOWN else ""
         sizes = f"{len(self.train):,} training and {len(self.held_out):,} {self.name} images"
         log.info(
