@@ -55,6 +55,7 @@ def exact_fp32(precision: torch.dtype) -> Iterator[None]:
     owners = backends.cudnn.conv, backends.cudnn.rnn, backends.cuda.matmul, backends.mkldnn.matmul
     convolutions, _, on_cuda, on_cpu = newer = [owner.fp32_precision for owner in owners]
     backends.cudnn.allow_tf32 = False
+    backends.cudnn.conv.fp32_precision = backends.cudnn.rnn.fp32_precision = "ieee"  # or they follow the global one
     torch.set_float32_matmul_precision("highest")
     try:
         yield
@@ -67,11 +68,13 @@ def exact_fp32(precision: torch.dtype) -> Iterator[None]:
 
 @contextmanager
 def memory_errors_alike() -> Iterator[None]:
-    """Make the host's running out of memory the same error as a GPU's."""
+    """Make the host's running out of memory, and cuDNN's, the same error as a GPU's."""
     try:
         yield
     except (MemoryError, RuntimeError) as error:
-        if isinstance(error, MemoryError) or "can't allocate memory" in str(error):
+        # cuDNN's front end swallows the error of each plan whose workspace does not fit.
+        no_workspace = "unable to find an engine" in str(error) and torch.cuda.memory_stats().get("num_ooms")
+        if isinstance(error, MemoryError) or "can't allocate memory" in str(error) or no_workspace:
             raise torch.OutOfMemoryError(str(error)) from None
         raise
 

@@ -11,7 +11,7 @@ from ktg_fast.agreement import Disagreement
 from ktg_fast.engine import Lane, Slot, verification
 from ktg_fast.engine.checks import check_dropout, check_kernels, check_steps
 from ktg_fast.engine.optimizer import NodeOptimizer
-from ktg_fast.hardware import TRITON_FAILED, exact_fp32, uses_triton
+from ktg_fast.hardware import TRITON_FAILED, exact_fp32, memory_errors_alike, uses_triton
 from ktg_fast.loss import closed_forms
 
 from .parts import cli
@@ -122,7 +122,7 @@ def machine(cache, monkeypatch):
 
     class Machine:
         def __init__(self):
-            self.broken, self.ran, self.name = lambda name: False, [], "one GPU"
+            self.broken, self.ran, self.name, self.crashes = lambda name: False, [], "one GPU", False
 
         def check(self, name):
             self.ran.append(name)
@@ -135,6 +135,7 @@ def machine(cache, monkeypatch):
     monkeypatch.setattr(verification, "check_kernels", lambda device: found.check("kernels"))
     monkeypatch.setattr(verification, "_check_path", lambda make, precision: found.check(make().split()[0]))
     monkeypatch.setattr(verification, "_machine", lambda device: found.name)
+    monkeypatch.setattr(verification, "_crashed", lambda device: found.crashes)
     yield found
     TRITON_FAILED.clear()
 
@@ -161,6 +162,35 @@ def test_if_no_path_is_right_the_job_stops(machine):
     machine.broken = lambda name: True
     with pytest.raises(KtgError, match="does not train as plain PyTorch does"):
         verification.verified_executor(CUDA, torch.bfloat16, compiles=False)
+
+
+def test_a_path_that_crashes_the_gpu_is_left_out_of_the_next_start(machine):
+    machine.broken, machine.crashes = lambda name: name == "kernels", True
+    with pytest.raises(KtgError, match=r"kernels crashed cuda:0 \(no\); run the job again"):
+        verification.verified_executor(CUDA, torch.bfloat16, compiles=False)
+    assert verification.verified_executor(CUDA, torch.bfloat16, compiles=False) == "captured steps"
+    assert machine.ran == ["kernels", "captured"] and not uses_triton(CUDA)
+
+
+@pytest.mark.parametrize("state", [torch.no_grad, torch.inference_mode, lambda: torch.device("meta")])
+def test_the_callers_modes_do_not_fail_a_check(state):
+    cpu = torch.device("cpu")
+    with state():
+        assert [verification.fault_of(cpu, torch.float32, name) for name in ("the loss", "steps")] == [None, None]
+
+
+def test_fp32_turns_the_global_tf32_switch_off_too(monkeypatch):
+    monkeypatch.setattr(torch.backends, "fp32_precision", "tf32")
+    with exact_fp32(torch.float32):
+        assert torch.backends.cudnn.conv.fp32_precision == torch.backends.cuda.matmul.fp32_precision == "ieee"
+
+
+@pytest.mark.parametrize(("shortages", "raised"), [(0, RuntimeError), (1, torch.OutOfMemoryError)])
+def test_no_room_for_a_cudnn_workspace_is_running_out_of_memory(monkeypatch, shortages, raised):
+    monkeypatch.setattr(torch.cuda, "memory_stats", lambda: {"num_ooms": shortages})
+    with pytest.raises(RuntimeError) as error, memory_errors_alike():
+        raise RuntimeError("GET was unable to find an engine to execute this computation")
+    assert error.type is raised
 
 
 def test_only_a_pass_is_remembered_and_only_for_its_machine(machine):

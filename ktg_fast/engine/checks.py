@@ -63,7 +63,8 @@ def check_kernels(device: torch.device) -> None:
         require_close(name, found[k], expected[k], 1e-3)
 
     rows, boxes = torch.tensor([[1, 2], [3, 0]]), torch.tensor([[[-2.0, 1, 9, 11, 1], [1, 2, 5, 6, 0]]] * 2)
-    batch, wanted = torch.empty(2, 3, 9, 11, device=device), torch.empty(2, 3, 9, 11)
+    wanted = torch.empty(2, 3, 9, 11, memory_format=torch.channels_last)
+    batch = wanted.to(device, copy=True)
     cut = batch_cutter(images.to(device), rows.to(device), boxes.to(device), "reflection", batch)
     with made_current(device):
         cut(0)
@@ -101,6 +102,12 @@ def _lane(
         for slot, module in zip(slots, modules, strict=True):
             slot.load(module.state_dict())
         yield lane, slots
+
+
+def _hold(lane: Lane, device: torch.device) -> None:
+    """Keep a GPU busy for some 20 ms, so that what is enqueued next piles up and then really overlaps."""
+    if device.type == "cuda":
+        lane.stream.run("hold", torch.cuda._sleep, 40_000_000)
 
 
 def _plain_steps(modules: Sequence[_Small], images: Tensor, labels: Tensor) -> list[list[float]]:
@@ -145,6 +152,7 @@ def check_steps(executor: Executor, precision: torch.dtype) -> None:
         lane.stream.follow_caller()
         for step, lr in enumerate(_LRS):
             lane.step(fills[step], (step + 1) / len(_LRS), [lr] * 3, [0] * 3, metrics[step])
+            _hold(lane, device)
         lane.evaluate(fills[0], dict(enumerate(logits)))
         lane.join().result()
 
@@ -154,6 +162,7 @@ def check_steps(executor: Executor, precision: torch.dtype) -> None:
         found, expected = _changes(slot.weights(), start), _changes(module.state_dict(), start)
         for key in expected:
             require_close(f"the change in {name}.{key}", found[key], expected[key], of_changes)
+        module.load_state_dict(slot.weights())  # or the evaluation would also answer for what those bounds allow
     require_close("the losses", metrics[:, : len(_GRAPH.edges)], losses, of_values)
     for name, evaluated, module in zip(_GRAPH.names, logits, modules, strict=True):
         require_close(f"the evaluation of {name}", evaluated, module.eval()(images[0]).logits, of_values)
@@ -169,6 +178,7 @@ def check_dropout(executor: Executor) -> None:
         metrics = torch.zeros(lane.width, device=device)
         for seeds in ([1, 2], [3, 4], [2, 1]):
             lane.stream.follow_caller()
+            _hold(lane, device)
             lane.step(fill, 1.0, [0.0] * 2, seeds, metrics)
             lane.join().result()
             masks += [slot.outputs[LOGITS].cpu() != 0 for slot in slots]

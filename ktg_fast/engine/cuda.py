@@ -129,7 +129,8 @@ def warm_up(passes: Sequence[Work], stream: torch.cuda.Stream) -> None:
 def capture(passes: Sequence[Work], stream: torch.cuda.Stream) -> list[torch.cuda.CUDAGraph]:
     """A graph for each of `passes`, in one memory pool."""
     graphs, pool = [torch.cuda.CUDAGraph() for _ in passes], torch.cuda.graph_pool_handle()
-    with _no_collection(), _own_workspaces(), torch.compiler.set_stance("fail_on_recompile"):
+    # A failed capture does not put the caller's stream back.
+    with torch.cuda.stream(stream), _undisturbed(), _own_workspaces(), torch.compiler.set_stance("fail_on_recompile"):
         for graph, work in zip(graphs, passes, strict=True):
             # thread_local: the threads that prefetch and save may call CUDA meanwhile.
             with torch.cuda.graph(graph, pool, stream, capture_error_mode="thread_local"):
@@ -151,12 +152,14 @@ def _own_workspaces() -> Iterator[None]:
 
 
 @contextmanager
-def _no_collection() -> Iterator[None]:
-    """Destroying any graph during a capture breaks the capture."""
-    enabled = gc.isenabled()
+def _undisturbed() -> Iterator[None]:
+    """Destroying any graph breaks a capture. So does cuDNN's timing its plans again, when a workspace does not fit."""
+    collects, benchmark = gc.isenabled(), torch.backends.cudnn.benchmark
     gc.disable()
+    torch.backends.cudnn.benchmark = False
     try:
         yield
     finally:
-        if enabled:
+        torch.backends.cudnn.benchmark = benchmark
+        if collects:
             gc.enable()

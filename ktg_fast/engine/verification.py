@@ -54,23 +54,36 @@ def _machine(device: torch.device) -> object:
 
 
 def _record(device: torch.device, precision: torch.dtype, name: str) -> Path:
-    """The file that says that this check has passed with this GPU, driver and set of versions."""
+    """For this GPU, driver and set of versions. It holds the check's name if it passed, or how it crashed the GPU."""
     return cache_folder() / "verified" / digest(_machine(device), precision, name, uses_triton(device))
+
+
+def _crashed(device: torch.device) -> bool:
+    """After an illegal address, say, every CUDA call of this process fails."""
+    try:
+        torch.cuda.synchronize(device)
+    except RuntimeError:
+        return True
+    return False
 
 
 def fault_of(device: torch.device, precision: torch.dtype, name: str) -> str | None:
     """Run a check, and remember whether it passed."""
-    fault = None
+    fault, record = None, _record(device, precision, name) if device.type == "cuda" else None
     try:
-        checks(device, precision)[name]()
+        with torch.device("cpu"), torch.inference_mode(False), torch.enable_grad():  # whatever the caller has set
+            checks(device, precision)[name]()
     except torch.OutOfMemoryError:
         raise
     except Exception as error:  # whatever a driver or a compiler raises is the finding
         fault = first_line(error)
-    if device.type == "cuda":
-        with suppress(StorageError, OSError):  # a cache that cannot be written costs only time
-            record = _record(device, precision, name)
-            record.unlink(missing_ok=True) if fault else write_file(record, name)
+    if record is None:
+        return fault
+    crashed = fault is not None and _crashed(device)
+    with suppress(StorageError, OSError):  # a cache that cannot be written costs only time
+        record.unlink(missing_ok=True) if fault and not crashed else write_file(record, fault or name)
+    if crashed:
+        raise KtgError(f"{name} crashed {device} ({fault}); run the job again, and it will do without them")
     return fault
 
 
@@ -86,10 +99,12 @@ def verified_executor(device: torch.device, precision: torch.dtype, compiles: bo
     faults = []
 
     def passes(name: str) -> bool:
-        if _record(device, precision, name).exists():
-            return True
-        log.info("checking %s against plain PyTorch, once for this GPU", name)
-        if fault := fault_of(device, precision, name):
+        if (record := _record(device, precision, name)).exists():
+            fault = None if (verdict := record.read_text()) == name else verdict
+        else:
+            log.info("checking %s against plain PyTorch, once for this GPU", name)
+            fault = fault_of(device, precision, name)
+        if fault:
             faults.append(f"{name} failed ({fault})")
         return not fault
 
@@ -97,7 +112,8 @@ def verified_executor(device: torch.device, precision: torch.dtype, compiles: bo
         TRITON_FAILED.add(device)
     if (path := next(filter(passes, _paths(device, compiles)), None)) is None:
         TRITON_FAILED.discard(device)
-        raise KtgError(f"{device} does not train as plain PyTorch does: {faults[-1]}. Try `ktg-fast doctor`")
+        found = "; ".join(dict.fromkeys(faults))
+        raise KtgError(f"{device} does not train as plain PyTorch does: {found}. Try `ktg-fast doctor`")
     if faults:
         loss = "the Triton kernels" if uses_triton(device) else "the torch loss"
         log.warning("on %s, %s; going on, more slowly, with %s and %s", device, "; ".join(faults), path, loss)

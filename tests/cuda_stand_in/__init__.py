@@ -30,10 +30,12 @@ def built():
     content = b"".join(map(Path.read_bytes, sources)) + importlib.metadata.version("torch").encode()
     folder = ROOT / "build" / f"cuda-stand-in-{hashlib.sha256(content).hexdigest()[:12]}"
     folder.mkdir(parents=True, exist_ok=True)
-    headers = Path(importlib.util.find_spec("triton").origin).parent / "backends/nvidia/include"
+    # The runtime's own headers come first: an older Triton's lay a device's properties out otherwise.
+    places = {"nvidia": "cu13/include", "triton": "backends/nvidia/include"}
+    headers = [f"-I{importlib.util.find_spec(name).submodule_search_locations[0]}/{places[name]}" for name in places]
     with FileLock(folder / ".lock"):
         if not (folder / "libcuda.so").exists():
-            flags = ["-std=c++20", "-O1", "-shared", "-fPIC", f"-I{headers}", "-Wl,-soname,libcuda.so.1"]
+            flags = ["-std=c++20", "-O1", "-shared", "-fPIC", *headers, "-Wl,-soname,libcuda.so.1"]
             units = [source for source in sources if source.suffix == ".cpp"]
             subprocess.run(["g++", *flags, *units, "-o", folder / "libcuda.so.1"], check=True)
             (folder / "libcuda.so").symlink_to("libcuda.so.1")

@@ -204,6 +204,14 @@ def test_a_search_outlives_running_out_of_memory_in_a_capture(tmp_path, caplog, 
     assert len(result.trials) == 6 and "FAIL" not in {trial["state"] for trial in result.trials}
 
 
+def test_a_capture_that_fails_as_it_ends_leaves_the_caller_its_stream(monkeypatch):
+    real, before = torch.cuda.CUDAGraph.capture_end, torch.cuda.current_stream()
+    monkeypatch.setattr(torch.cuda.CUDAGraph, "capture_end", lambda graph: (real(graph), 1 / 0))
+    with pytest.raises(ZeroDivisionError):
+        cuda.capture([lambda: torch.ones(1, device="cuda")], torch.cuda.Stream())
+    assert torch.cuda.current_stream() == before
+
+
 @pytest.fixture
 def memory():
     """Leaves the device this many MiB."""
