@@ -3,13 +3,14 @@
 import json
 import shutil
 
+import numpy as np
 import pytest
 
 import ktg_fast
 from ktg_fast import Classifier, Graph, InputError, Settings, Step
 from ktg_fast.models.weights import read_tensors, write_tensors
 
-from .parts import ROOT, cli
+from .parts import ROOT, TINY, cli, graph_of
 
 SAMPLES = ROOT / "tests/stored/format1"
 ACCURACY = 0.75
@@ -60,6 +61,17 @@ def test_a_search_and_a_comparison_carry_on(stored):
     assert after.trials[:4] == before.trials and len(after.trials) == 6
     assert "over 3 seeds" in cli(COMPARE, "--seeds 3")
     assert ktg_fast.Comparison.read(stored / "compare").accuracy["graph"].values[0] == ACCURACY
+
+
+def test_weights_that_left_their_folder_keep_the_holdout_of_their_format(stored, caplog):
+    arrays = np.load("colours.npz")
+    np.savez("no-test.npz", x_train=arrays["x_train"], y_train=arrays["y_train"])
+    teacher = {"model": TINY, "weights": shutil.copy("run/weights/teacher.safetensors", stored / "copy.safetensors")}
+    nodes = {"s": {"model": TINY}, "t": teacher}
+    ktg_fast.train(graph_of(nodes, "label s", "t s"), "no-test.npz", "new", epochs=1, allow_code=True)
+    assert json.loads((stored / "new/job.json").read_text())["by_position"]
+    ktg_fast.search("colours.npz", "ranked", space={"nodes": nodes}, trials=1, epochs=1, allow_code=True)
+    assert "trains its own twin" in caplog.text
 
 
 @pytest.mark.parametrize(

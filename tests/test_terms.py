@@ -1,6 +1,7 @@
 """Custom edge losses and penalties: their gradients, parameters, options and names, and what they cost the step."""
 
 import copy
+import functools
 import importlib
 import json
 import os
@@ -191,3 +192,51 @@ def test_a_new_file_among_the_terms_is_a_new_loss(tmp_path, monkeypatch):
     del sys.modules[f"{terms.__name__}.nearer"]
     out = GraphLoss(pair(("b a", {"loss": "nearer"})))([torch.zeros(2, 3), torch.ones(2, 3)], torch.tensor([0, 1]))
     assert out.per_edge[2] == 1
+
+
+@pytest.mark.parametrize(
+    ("default", "keys", "expected"),
+    [
+        ({"temperature": 4}, {}, 4),
+        ({"temperature": 4}, {"temperature": 1}, 1),
+        ({"temperature": 4}, {"temperature": 2}, 2),
+        ({"temperature": 4}, {"options": {"temperature": 3}}, 3),
+        ({}, {}, 1),
+    ],
+)
+def test_a_loss_keeps_its_own_temperature_unless_the_edge_states_one(default, keys, expected):
+    register_edge_loss("t", functools.partial(lambda s, d, y, temperature: torch.tensor(1.0 * temperature), **default))
+    out = GraphLoss(pair(("b a", {"loss": "t", **keys})))([torch.zeros(2, 3)] * 2, torch.tensor([0, 1]))
+    assert out.per_edge[2] == expected
+
+
+@pytest.mark.parametrize(("stated", "expected"), [({}, {None}), ({"temperatures": [1, 2]}, {1, 2})])
+def test_a_search_states_a_terms_temperature_only_if_its_space_does(tmp_path, stated, expected):
+    nodes = {"a": {"model": TINY}, "b": {"model": TINY}}
+    space = {"nodes": nodes, "gates": ["through"], "losses": [HERE + "gap"], **stated}
+    result = ktg_fast.search(colours(), tmp_path, space=space, reruns=0, **QUICK | {"epochs": 1})
+    edges = [edge for trial in result.trials for edge in trial["graph"]["edges"] if edge["from"] != "label"]
+    assert {edge.get("temperature") for edge in edges} == expected
+
+
+def test_a_term_may_keep_what_it_is_given(tmp_path):
+    kept = []
+
+    def queue(source, destination, labels, indices):
+        kept.append((source.logits, source.features, destination.logits.detach(), labels, indices))
+        return destination.logits.mean()
+
+    register_edge_loss("queue", queue)
+    ktg_fast.train(pair(("b a", {"loss": "queue"})), colours(), tmp_path, **QUICK)
+    assert not any(map(torch.equal, kept[-1], kept[-2]))
+
+
+def test_a_module_with_other_starting_weights_is_named_as_the_difference(tmp_path):
+    def run(start):
+        register_edge_loss("scaled", module := Scaled())
+        nn.init.constant_(module.scale, start)
+        return ktg_fast.train(pair(("b a", {"loss": "scaled"})), colours(), tmp_path, **QUICK).accuracy
+
+    assert run(1) == run(1)
+    with pytest.raises(InputError, match=r"another job: [^;]*\(scaled\).starting weights was [^;]*$"):
+        run(2)

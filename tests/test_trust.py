@@ -15,6 +15,7 @@ from torch import nn
 
 import ktg_fast
 from ktg_fast import Classifier, Data, Epoch, InputError, Settings, preset, train
+from ktg_fast.resolving.job import resolve_job
 from ktg_fast.resolving.splits import packed, unpacked
 
 from .parts import TINY, class_folders, cli, colour_arrays, colours, colours_file, graph_of, picture, tiny
@@ -81,8 +82,9 @@ def test_a_teacher_that_only_guesses_must_be_meant(tmp_path):
     save_file({key: value * 0 for key, value in by_colour(12).state_dict().items()}, weights := tmp_path / "t.st")
     with pytest.raises(InputError, match=r"only guesses.*trusted: true"):
         taught(tmp_path / "refused", weights=weights)
+    (module := by_colour(12)).load_state_dict(load_file(weights))
     with pytest.raises(InputError, match="only guesses"):
-        train(graph_of("s t", "label s", "t s"), twelve(), tmp_path / "no", models={"s": tiny, "t": tiny(12)}, **QUICK)
+        train(graph_of("s t", "label s", "t s"), twelve(), tmp_path / "no", models={"s": tiny, "t": module}, **QUICK)
     with pytest.raises(InputError, match="only guesses"):
         space = {"nodes": {"s": {"model": "m"}, "t": {"model": "m", "weights": weights}}}
         ktg_fast.search(twelve(), tmp_path / "search", space=space, models={"m": by_colour}, **QUICK)
@@ -90,6 +92,24 @@ def test_a_teacher_that_only_guesses_must_be_meant(tmp_path):
     taught(tmp_path / "unchecked", weights=weights, options={"verify": False})
     ktg_fast.register_edge_loss("features", lambda source, destination, labels: destination.logits.mean())
     taught(tmp_path / "logits-unused", ("t s", {"loss": "features"}), weights=weights)
+
+
+@pytest.mark.parametrize("job", ["train", "search"])
+def test_a_teacher_whose_logits_a_custom_loss_reads_is_measured_too(tmp_path, job):
+    weights, loss = nearest(tmp_path / "t.safetensors", order=NAMES[::-1]), "tests.custom_terms:gap"
+    with pytest.raises(InputError, match="give it `classes"):
+        if job == "train":
+            taught(tmp_path / "run", ("t s", {"loss": loss}), weights=weights)
+        else:
+            space = {"nodes": {"s": {"model": "m"}, "t": {"model": "m", "weights": weights}}, "losses": [loss]}
+            ktg_fast.search(twelve(), tmp_path / "search", space=space, models={"m": by_colour}, **QUICK)
+
+
+def test_a_peers_starting_weights_are_trained_before_they_teach_a_baseline(tmp_path):
+    save_file({key: value * 0 for key, value in by_colour(12).state_dict().items()}, weights := tmp_path / "t.st")
+    graph = graph_of({"s": "m", "t": {"model": "m", "weights": weights}}, "label s", "label t", "t s")
+    ktg_fast.compare(graph, twelve(), tmp_path / "c", seeds=2, models={"m": by_colour}, **QUICK | {"epochs": 40})
+    assert ktg_fast.TrainResult.read(tmp_path / "c/runs/distillation/seed0").nodes["t"]["accuracy"] > 0.5
 
 
 def test_under_auto_supplied_weights_and_custom_models_still_get_raw_pixels(tmp_path):
@@ -160,6 +180,22 @@ def test_a_search_ranks_with_a_twin_of_a_teacher_that_knows_its_validation_image
     assert result.graph.nodes["t"].weights == teacher["t"]["weights"]
 
 
+def test_a_trusted_teachers_overlap_is_still_shown(tmp_path, teacher, caplog):
+    teacher["t"]["trusted"], old = True, colour_arrays()
+    swapped = Data.from_arrays(old["x_test"], old["y_test"], old["x_train"], old["y_train"])
+    assert train(graph_of(teacher, "label s", "t s"), swapped, tmp_path / "all", **QUICK).images == 96
+    assert "was trained on 96 of the test images" in caplog.text
+
+
+def test_an_objective_scores_with_a_twin_too_and_takes_no_stages(teacher, cache):
+    seen = []
+    objective = ktg_fast.Objective(colours(), target=TINY, models=[TINY], callbacks=[seen.append], **QUICK)
+    objective.score(graph_of(teacher, "label s", "t s"))
+    assert [event.run for event in seen if isinstance(event, Epoch)] == [f"teacher {TINY}", "graph"]
+    with pytest.raises(InputError, match="no stages"):
+        objective.score(preset("born-again", [TINY]))
+
+
 def test_after_a_picture_is_added_distill_and_evaluate_measure_on_unseen_ones(tmp_path):
     class_folders(photos := tmp_path / "photos", 20)
     first = train(preset("independent", [TINY]), photos, tmp_path / "run", **QUICK | {"epochs": 8})
@@ -211,6 +247,10 @@ def scaled_by(factor):
     return lambda source, destination, labels: (factor * (source.logits - destination.logits)).square().mean(1)
 
 
+def combined_by(pick):
+    return lambda source, destination, labels: pick(source.logits.exp(), destination.logits.detach().exp()).mean(1)
+
+
 def late_one(source, destination, labels):
     return destination.logits.mean() * (1 if len(labels) > 100 else 0)
 
@@ -224,6 +264,7 @@ def late_two(source, destination, labels):
     [
         (ktg_fast.register_edge_loss, scaled_by(1), scaled_by(2)),
         (ktg_fast.register_edge_loss, scaled_by(torch.ones(4)), scaled_by(torch.arange(4.0))),
+        (ktg_fast.register_edge_loss, combined_by(lambda a, b: a - b), combined_by(lambda a, b: b - a)),
         (ktg_fast.register_edge_loss, late_one, late_two),
         (ktg_fast.register_penalty, lambda node, y: node.logits.abs().mean(), lambda node, y: node.logits.mean()),
         (ktg_fast.register_gate, lambda progress: progress**2, lambda progress: progress**3),
@@ -283,7 +324,18 @@ def test_auto_leaves_given_values_other_optimizers_and_pretrained_models_their_o
     assert used(milestones=[9]).schedule == "step" and used(batch_size=8).lr < 0.05 and used(warmup=0).warmup == 0
     used().save(tmp_path / "settings.yaml")
     shorter = ktg_fast.resolving.settings.settings_from(tmp_path / "settings.yaml", {"epochs": 5})
-    assert shorter.warmup == pytest.approx(1.5)
+    assert shorter.warmup == pytest.approx(1.5) and used(gamma=0.5).schedule == "step"
+    adam = ktg_fast.resolving.settings.settings_from(tmp_path / "settings.yaml", {"optimizer": "adam"})
+    assert (adam.base_lr, adam.pretrained_lr) == (0.001, None)
+
+
+def test_under_auto_a_nodes_milestones_count():
+    nodes = {"a": {"model": TINY, "training": {"milestones": [3]}}, "b": {"model": TINY}}
+    graph = graph_of(nodes, "label a", "label b")
+    job = resolve_job(colours(), Settings(epochs=5, warmup=0), graph.nodes.items(), allow_code=True)
+    own, usual = job.plan(graph).optimization
+    assert [own.lr_at(k, 1, 5) / own.lr for k in range(5)] == pytest.approx([1, 1, 0.1, 0.1, 0.1])
+    assert usual.schedule == "cosine"
 
 
 def test_evaluation_in_chunks_gives_the_same_figures(tmp_path, monkeypatch):

@@ -62,7 +62,7 @@ class Lane:
         self._fused_loss = backend_for(plan.graph, executor.loss_backend, plan.smoothing, device).bind(inputs)
 
         # Unfused terms see the output buffers as leaves, so autograd adds to the gradient buffers.
-        self._leaves = plan.views([_leaves_of(node) for node in nodes]) if terms else []
+        self._leaves = [_leaves_of(node) for node in nodes] if terms else []
         self._layer_gradients = [x for node in nodes for name, x in node.gradients.items() if name.startswith(LAYER)]
         self._in_flight: deque[tuple[Event, Fill]] = deque()  # a fill keeps the tensors that it reads alive
         self._take_streams()
@@ -145,8 +145,10 @@ class Lane:
     @torch.enable_grad()
     def _unfused_terms(self, lrs: Sequence[float], seed: int, metrics: Tensor) -> None:
         assert self.terms is not None
+        # Copies, since a term may keep what it is given, as a queue of past batches does.
+        views = self.plan.views([{name: x.clone() for name, x in leaves.items()} for leaves in self._leaves])
         with self._executor.seeded(seed):
-            total = self.terms.total(self._leaves, self._batch, self._progress, metrics)
+            total = self.terms.total(views, self._batch, self._progress, metrics)
             if total.requires_grad:
                 total.backward()
         self.terms.step(lrs)
@@ -173,7 +175,7 @@ class Lane:
 
 
 def _leaves_of(node: NodeRunner) -> dict[str, Tensor]:
-    leaves = {name: values.detach() for name, values in node.outputs.items()}
-    for name, gradient in node.gradients.items():
-        leaves[name].requires_grad_().grad = gradient
+    leaves = {name: values.detach() for name, values in node.outputs.items() if name not in (AUX, MAP)}
+    for name in leaves.keys() & node.gradients.keys():
+        leaves[name].requires_grad_().grad = node.gradients[name]
     return leaves

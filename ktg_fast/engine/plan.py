@@ -21,6 +21,7 @@ from .optimizer import baked_in
 LOGITS, AUX, MAP, LAYER = "logits", "aux", "map", "layers/"  # the names of a node's outputs
 Shapes = dict[str, tuple[int, ...]]  # of one sample
 _INPUTS = {"logits": "logits", "features": "features", "parameters": "weights", "module": "weights"}  # by attribute
+_SOURCE_LOGITS = "source logits"
 
 
 @dataclass(frozen=True, eq=False)
@@ -52,6 +53,7 @@ class StepPlan:
     optimization: tuple[Optimization, ...]  # of each node, with its lr and schedule
     smoothing: tuple[float, ...]  # of each node, and then of the ensemble
     terms: tuple[Term, ...]
+    logits_read: frozenset[str]  # the nodes whose logits those terms learn from
 
     @property
     def reads_weights(self) -> bool:
@@ -88,7 +90,7 @@ def compile_plan(
     names, trained, terms = graph.names, graph.trained, terms_of(graph, allow_code)
     sizes = {name: map_size(name, models[name].traits) for name in graph.attending}
     common = common_size(graph.attention.windows, sizes.values()) if sizes else ()
-    layers, reads_weights = _needs_of(terms, [models[name] for name in names], batch_size, device)
+    layers, inputs = _needs_of(terms, [models[name] for name in names], batch_size, device)
     slots = []
     for (name, node), wanted in zip(graph.nodes.items(), layers, strict=True):
         traits = models[name].traits
@@ -102,12 +104,13 @@ def compile_plan(
                 (*outputs.items(), *sorted(wanted.items())),
                 batch_stats=node.batch_stats and name not in trained,
                 power=graph.attention.power if name in sizes else 2.0,
-                attached=reads_weights,
+                attached=any("weights" in read for read in inputs.values()),
                 compiled=name in compiled,
             )
         )
     smoothing = smoothing_of(graph, {name: optimization[name].label_smoothing for name in (*names, ENSEMBLE)})
-    return StepPlan(graph, tuple(slots), tuple(optimization[name] for name in names), tuple(smoothing), terms)
+    sources = frozenset(term.edge.source for term in terms if term.edge and _SOURCE_LOGITS in inputs[term])
+    return StepPlan(graph, tuple(slots), tuple(optimization[name] for name in names), tuple(smoothing), terms, sources)
 
 
 def dry_run(built: BuiltTerm, views: Sequence[NodeView]) -> Tensor:
@@ -141,19 +144,18 @@ def _layer_shapes(term: Term, model: ProbedModel, layers: Sequence[str]) -> Shap
 @seeded(0)
 def _needs_of(
     terms: Sequence[Term], models: Sequence[ProbedModel], size: int, device: torch.device
-) -> tuple[list[Shapes], bool]:
-    """The layers that the terms read of each node, and whether any reads weights."""
-    needs, reads_weights = [Shapes() for _ in models], False
+) -> tuple[list[Shapes], dict[Term, set[str]]]:
+    """The layers that the terms read of each node, and each term's inputs."""
+    needs, every = [Shapes() for _ in models], {}
     for term in terms:
         shapes = {n: _layer_shapes(term, models[n], own) for n, own in zip(term.nodes, term.layers, strict=True)}
         outputs = {n: _random(shapes[n] | {LOGITS: (models[n].traits.classes,)}, size, device) for n in shapes}
-        inputs = _inputs_of(term, {n: _view(outputs[n], models[n].traits, None) for n in shapes}, device)
-        reads_weights |= "weights" in inputs
+        inputs = every[term] = _inputs_of(term, {n: _view(outputs[n], models[n].traits, None) for n in shapes}, device)
         for n, own in zip(term.nodes, term.layers, strict=True):
             needs[n] |= (
                 shapes[n] if inputs & {"features", "weights"} else {LAYER + k: shapes[n][LAYER + k] for k in own}
             )
-    return needs, reads_weights
+    return needs, every
 
 
 def _inputs_of(term: Term, examples: Mapping[int, NodeView], device: torch.device) -> set[str]:
@@ -162,7 +164,7 @@ def _inputs_of(term: Term, examples: Mapping[int, NodeView], device: torch.devic
     for name in set(stated or ()) - set(_INPUTS.values()):
         raise InputError(f"{term.place}: inputs: " + unknown("input", name, dict.fromkeys(_INPUTS.values())))
     if stated and "weights" in stated:
-        return set(stated)
+        return {*stated, *[_SOURCE_LOGITS] * ("logits" in stated)}
     built, inputs = term.build(examples, copies=True).to(device), set(stated or ())
     if stated is None and inspect.isfunction(term.definition):
         inputs = {_INPUTS[name] for name in term.definition.__code__.co_names if name in _INPUTS}
@@ -170,10 +172,12 @@ def _inputs_of(term: Term, examples: Mapping[int, NodeView], device: torch.devic
     class Watched(NodeView):
         def __getattribute__(self, name: str) -> Any:
             inputs.update([_INPUTS[name]] if name in _INPUTS else ())
+            inputs.update([_SOURCE_LOGITS] if name == "logits" and self is views[0] else ())
             return super().__getattribute__(name)
 
+    views = [Watched(**vars(view)) for view in term.views(examples)]
     try:
-        dry_run(built, [Watched(**vars(view)) for view in term.views(examples)])
+        dry_run(built, views)
     except Exception:  # what else it reads is unknown, so it gets everything. A real fault shows at the first step.
-        inputs.add("weights")
+        inputs |= {"weights", *[_SOURCE_LOGITS] * ("logits" in inputs)}
     return inputs

@@ -34,7 +34,8 @@ class Terms:
     def total(self, views: Sequence[NodeView], batch: Batch, progress: Tensor, metrics: Tensor) -> Tensor:
         """Each edge's loss also goes to its place in `metrics`."""
         assert batch.labels is not None
-        values = self.losses(views, batch.labels, batch.indices, progress)
+        indices = None if batch.indices is None else batch.indices.clone()
+        values = self.losses(views, batch.labels.clone(), indices, progress)
         for built, value in zip(self.losses.built, values, strict=True):
             if built.term.row is not None:
                 metrics[built.term.row] = value.detach()

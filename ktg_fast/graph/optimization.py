@@ -39,6 +39,11 @@ class Optimization(DocumentModel):
     def base_lr(self) -> float:
         return self.lr or _LRS.get(self.optimizer, _ADAM_LR)
 
+    @property
+    def implies_steps(self) -> bool:
+        """Whether it names no schedule, but sets what a step schedule reads."""
+        return "schedule" not in self.model_fields_set and (bool(self.milestones) or "gamma" in self.model_fields_set)
+
     def lr_at(self, step: int, steps_per_epoch: int, epochs: int) -> float:
         """The learning rate of a step, counted from 0."""
         done = step / (steps_per_epoch * epochs)

@@ -106,11 +106,13 @@ class Term:
         """A class is built with the edge's numbers, and a function or a module is called with them."""
         definition: Any = self.definition
         numbers = {} if self.edge is None else dict(self.edge.options or {})
+        accepted = _parameters(definition)
         if self.edge is not None and takes_temperature(definition):
-            numbers["temperature"] = self.edge.temperature
+            has_one = "temperature" in numbers or accepted["temperature"].default is not inspect.Parameter.empty
+            if "temperature" in self.edge.model_fields_set or not has_one:
+                numbers["temperature"] = self.edge.temperature
         elif self.edge is not None and self.edge.temperature != 1:
             raise InputError(f"{self.place}: the loss has no parameter `temperature`; add one, or remove the edge's")
-        accepted = _parameters(definition)
         if not any(parameter.kind is parameter.VAR_KEYWORD for parameter in accepted.values()):
             for name in numbers.keys() - accepted.keys():
                 known = accepted.keys() - {"source", "destination", "labels", "indices"}

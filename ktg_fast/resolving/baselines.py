@@ -9,8 +9,8 @@ from .checked import in_order
 BASELINES = ("alone", "distillation", "mutual")
 
 
-def baselines_for(graph: Graph) -> dict[str, Graph]:
-    """Training alone, distillation and mutual learning with the graph's custom models. A lone node gets a twin."""
+def baselines_for(graph: Graph, format: int) -> dict[str, Graph]:
+    """Training alone, distillation and mutual learning with the graph's own models. A lone node gets a twin."""
     last = dict(in_order(graph))[""]
     nodes = {name: node.model_copy(update={"stage": None, "penalty": None}) for name, node in last.nodes.items()}
     targets = list(graph.members) if graph.target == ENSEMBLE else [graph.target]
@@ -32,8 +32,13 @@ def baselines_for(graph: Graph) -> dict[str, Graph]:
     mutual = preset("mutual", nodes=len(peers))
     renamed = dict(zip(mutual.names, peers, strict=True)) | {LABEL: LABEL}
     talks = [edge.to_dict() | {"from": renamed[edge.source], "to": renamed[edge.destination]} for edge in mutual.edges]
-    documents: list[tuple[Any, Any]] = [(learners, labels), (learners | teachers, labels + lessons), (peers, talks)]
-    return {
-        name: Graph.from_dict({"nodes": members, "edges": edges, **common})
-        for name, (members, edges) in zip(BASELINES, documents, strict=True)
-    }
+    # The weights of a node that the graph trains are only a start, so it is trained alone before it teaches.
+    started = [name for name in last.trained if name in others and nodes[name].weights and format > 1]
+    stages = {name: {"nodes": {name: nodes[name]}, "edges": [{"from": LABEL, "to": name}]} for name in started}
+    taught = learners | teachers | {name: {"stage": name} for name in started}
+    documents: list[dict[str, Any]] = [
+        {"nodes": learners, "edges": labels},
+        {"nodes": taught, "edges": labels + lessons, **({"stages": stages} if stages else {})},
+        {"nodes": peers, "edges": talks},
+    ]
+    return {name: Graph.from_dict(document | common) for name, document in zip(BASELINES, documents, strict=True)}

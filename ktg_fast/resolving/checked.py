@@ -75,6 +75,11 @@ def check_graph(job: Job, graph: Graph, place: object = None) -> CheckedGraph:
                             f'"{models[name].name}"'
                         )
                 plans[title] = job.plan(stage, models)
+                for name, node in stage.nodes.items():
+                    trained = name in stage.trained
+                    check_node(
+                        job, name, node, frozen=not trained, trained=trained, teaches=reads_logits(plans[title], name)
+                    )
             described[title] = stage.model_dump(mode="json", by_alias=True, exclude={"nodes", "stages"}) | {
                 "order": stage.names,
                 "nodes": {name: node_identity(job, node, models[name]) for name, node in stage.nodes.items()},
@@ -90,6 +95,3 @@ def _check_stage(job: Job, graph: Graph) -> None:
         raise InputError("models: one module cannot be several nodes; give a factory, or a module for each node")
     if not graph.is_informed(tuple(given)):
         raise InputError(f'no label or teacher reaches the target "{graph.target}"; add an edge from `label`')
-    for name, node in graph.nodes.items():
-        trained = name in graph.trained
-        check_node(job, name, node, frozen=not trained, trained=trained, teaches=reads_logits(graph, name))

@@ -3,8 +3,9 @@
 import ast
 import hashlib
 import inspect
+import itertools
 import textwrap
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from contextlib import suppress
 from typing import Any
 
@@ -19,7 +20,6 @@ from ..engine.plan import dry_run
 from ..files import digest, file_digest
 from ..graph import GATES, Node
 from ..loss.custom import Term
-from ..models.weights import State
 from ..seeding import seeded
 from .job import Job
 from .node_models import NodeModel
@@ -33,7 +33,7 @@ def _bytes(tensor: Tensor) -> bytes:
     return tensor.detach().cpu().contiguous().flatten().view(torch.uint8).numpy().tobytes()
 
 
-def state_digest(state: State) -> str:
+def state_digest(state: Mapping[str, Tensor]) -> str:
     content = hashlib.sha256()
     for key, value in state.items():
         content.update(key.encode() + _bytes(value))
@@ -41,14 +41,18 @@ def state_digest(state: State) -> str:
 
 
 class _Behaviour(TorchDispatchMode):
-    """Digests each operator, and each tensor that no operator made. Computed values differ by processor, so none is."""
+    """Digests each operator, which tensors it takes, and each tensor that no operator made.
+
+    Computed values differ by processor, so none is digested.
+    """
 
     def __init__(self) -> None:
         super().__init__()
-        self.content, self._known = hashlib.sha256(), WeakIdKeyDictionary()
+        self.content, self._known, self._serials = hashlib.sha256(), WeakIdKeyDictionary(), itertools.count()
 
     def know(self, values: Any) -> None:
-        self._known.update({x.untyped_storage(): None for x in tree_leaves(values) if _is_dense(x)})
+        for x in filter(_is_dense, tree_leaves(values)):
+            self._known.setdefault(x.untyped_storage(), next(self._serials))
 
     def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         self.content.update(str(func).encode())
@@ -56,6 +60,8 @@ class _Behaviour(TorchDispatchMode):
             if _is_dense(leaf) and leaf.untyped_storage() not in self._known:
                 self.content.update(_bytes(leaf.clone(memory_format=torch.contiguous_format)))
                 self.know(leaf)
+            elif _is_dense(leaf):
+                self.content.update(b"#%d" % self._known[leaf.untyped_storage()])
             elif isinstance(leaf, int | float | str):
                 self.content.update((f"{leaf:.4g}" if isinstance(leaf, float) else repr(leaf)).encode())
         self.know(result := func(*args, **(kwargs or {})))
@@ -93,18 +99,23 @@ def _source(definition: Any) -> str | None:
     return None
 
 
-def _term_behaviour(plan: StepPlan, term: Term, size: int) -> str:
+def _term_behaviour(plan: StepPlan, term: Term, size: int) -> dict[str, str]:
     modules = [spec.model.build().module for spec in plan.slots] if plan.reads_weights else []
     with seeded(0):
         examples = plan.examples(size, _CPU, modules)
         built, views = term.build(examples, copies=True).cpu(), term.views(examples)
         inputs = [(view.logits, *view.layers.values(), view.features) for view in examples]
-        return digest(_behaviour([lambda: dry_run(built, views)], inputs), _source(term.definition))
+        weights = {name: x for name, x in built.named_parameters() if not torch.nn.parameter.is_lazy(x)}
+        behaviour = _behaviour([lambda: dry_run(built, views)], [inputs, weights])
+    started = {"starting weights": state_digest(weights)} if weights else {}
+    return {"behaviour": digest(behaviour, _source(term.definition)), **started}
 
 
-def code_identity(job: Job, plans: Sequence[StepPlan], gates: Iterable[str]) -> dict[str, str] | None:
+def code_identity(job: Job, plans: Sequence[StepPlan], gates: Iterable[str]) -> dict[str, Any] | None:
     """The custom losses, penalties and gates. Format 1 knew them by name alone."""
-    found = {term.key: _term_behaviour(plan, term, job.batches.size) for plan in plans for term in plan.terms}
+    found: dict[str, Any] = {
+        term.key: _term_behaviour(plan, term, job.batches.size) for plan in plans for term in plan.terms
+    }
     for name in gates:
         if schedule := GATES[name].schedule:
             values = [f"{float(schedule(progress)):.4g}" for progress in torch.linspace(0, 1, 257)]

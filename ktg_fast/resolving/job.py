@@ -63,6 +63,8 @@ class Job:
 
     def optimization(self, name: str, node: Node) -> Optimization:
         options = self.settings.overridden_by(node.training)
+        if self.settings.recipe == "auto" and node.training.implies_steps:
+            options = options.model_copy(update={"schedule": "step"})
         default = _FORMAT_1_LR if self.format == 1 and options.optimizer != "sgd" else options.base_lr
         lr = options.lr or default
         if self.models.blueprints.of(name, node).pretrained and node.training.lr is None:
@@ -109,7 +111,7 @@ def resolve_job(
     device, blueprints, nodes = pick_device(given.device), Blueprints(models, allow_code), tuple(nodes)
     used, supplied = [blueprints.of(name, node) for name, node in nodes], {}
     for name, node in nodes:
-        if node.weights and not node.trusted:
+        if node.weights:
             with naming(f'node "{name}"'):
                 supplied[node.weights] = blueprints.metadata(node.weights)
     data, stored = open_data(data), stored_job(folder)
@@ -119,7 +121,8 @@ def resolve_job(
     size = given.size_for(data, used)
     shape, settings = (data.channels, *size), given.with_augmentation(data, size)
     stored_size, unchecked = settings.augmentation.stored_size(size), began.get("format") == 1
-    splits = splits_for(data, stored_size, shape, validation, settings.seed, None if unchecked else supplied)
+    trusted = {node.weights for _, node in nodes if node.weights and node.trusted}
+    splits = splits_for(data, stored_size, shape, validation, settings.seed, None if unchecked else supplied, trusted)
     images, held_out = len(splits.train), len(splits.held_out)
     if not (continued := stored and given.continuing(stored)):
         before = stored["identity"].get("settings", {}) if stored else {}

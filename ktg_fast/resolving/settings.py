@@ -67,7 +67,7 @@ class Settings(Optimization):
             lr = recipe.pop("lr")
             if self.optimizer == "sgd" and self.lr is None:
                 recipe |= {"lr": lr, "pretrained_lr": float(f"{lr * FINE_TUNING:.2g}")}
-            recipe |= {"schedule": "step"} if self.milestones else {}
+            recipe |= {"schedule": "step"} if self.implies_steps else {}
         else:
             paper = RECIPES[self.recipe]
             recipe = paper | (FOR_SMALL_PICTURES.get(self.recipe, {}) if small else {})
@@ -98,6 +98,6 @@ def settings_from(settings: SettingsLike, overrides: Mapping[str, Any]) -> Setti
         chosen = chosen.having(milestones=[-(-epoch * chosen.epochs // base.epochs) for epoch in base.milestones])
     if base.recipe == "auto" and {"recipe", "epochs", "warmup"} <= base.model_fields_set and "warmup" not in overrides:
         chosen = chosen.having(warmup=base.warmup * (chosen.epochs / base.epochs))
-    if "lr" in overrides and "pretrained_lr" not in overrides and base.pretrained_lr:
-        chosen = chosen.having(pretrained_lr=None)
+    if base.pretrained_lr and ("lr" in overrides or chosen.optimizer != base.optimizer):  # as `auto` stores its rates
+        chosen = chosen.having(**{key: overrides.get(key) for key in ("lr", "pretrained_lr")})
     return chosen

@@ -2,7 +2,7 @@
 
 import base64
 import logging
-from collections.abc import Mapping
+from collections.abc import Collection, Mapping
 from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
@@ -20,6 +20,7 @@ TRAINED_ON = "trained_on"  # in a weights file's metadata
 _KEY_BYTES = 6
 _NEAR_TOTAL = 0.9  # of the held-out images
 _MOST_CLASSES_SHOWN = 12
+_TWIN = "%s was trained on the validation images, so the search trains its own twin of it"
 
 
 @dataclass(frozen=True)
@@ -76,10 +77,17 @@ def unseen(split: Split, name: str, trained_on: np.ndarray, by: str, mend: str) 
     return replace(split, rows=split.rows[~seen])
 
 
-def _from_format_1(path: Path, data: Data, size: Size, shape: tuple[int, ...]) -> bool:
+def _of_unrecorded_images(metadata: Mapping[str, Any], data: Data) -> bool:
+    """Format 1 did not record a file's training images. If it has this data's classes, they are taken to be these."""
+    return TRAINED_ON not in metadata and tuple(metadata.get("classes", ())) == data.as_format_1().classes
+
+
+def _from_format_1(path: Path, metadata: Mapping[str, Any], data: Data, size: Size, shape: tuple[int, ...]) -> bool:
     """Whether `path` holds weights from a job on this data that held images out by their position."""
     job = stored_job(path.parents[1]) if len(path.parents) > 1 else None
-    if job is None or not split_as_format_1(job):
+    if job is None:  # they were exported or copied
+        return _of_unrecorded_images(metadata, data)
+    if not split_as_format_1(job):
         return False
     if job["source"] == data.read_train(size).source_digest:
         return True
@@ -99,12 +107,13 @@ def splits_for(
     validation: float | None,
     seed: int,
     supplied: Mapping[Path, Mapping[str, Any]] | None,
+    trusted: Collection[Path] = (),
 ) -> Splits:
     """With `validation`, that share of the training data is held out and the test split is never read.
 
     `supplied` is the metadata of the nodes' weights files. With None, the held-out images are taken as they come.
     """
-    older = [path for path in supplied or () if _from_format_1(path, data, size, shape)]
+    older = [path for path, metadata in (supplied or {}).items() if _from_format_1(path, metadata, data, size, shape)]
     data = data.as_format_1() if older else data
     if validation is None:
         (train, held_out), name = data.train_and_test(size), data.test_name
@@ -123,8 +132,14 @@ def splits_for(
         keys = (
             unpacked(metadata[TRAINED_ON]) if TRAINED_ON in metadata else keys_of(whole)[: None if path in older else 0]
         )
-        if validation is not None and np.isin(keys_of(held_out), keys).mean() > 0.5:
-            log.warning("%s was trained on the validation images, so the search trains its own twin of it", path)
+        known = np.isin(keys_of(held_out), keys)
+        if path in trusted:
+            if known.any():
+                log.warning(
+                    "%s was trained on %d of the %s images, so the figures are too high", path, known.sum(), name
+                )
+        elif validation is not None and known.mean() > 0.5:
+            log.warning(_TWIN, path)
             retrained.add(path)
         else:
             held_out = unseen(
@@ -132,3 +147,14 @@ def splits_for(
             )
             trained_on = np.union1d(trained_on, keys)
     return Splits(data, train, held_out, name, trained_on, frozenset(retrained))
+
+
+def with_twins(splits: Splits, supplied: Mapping[Path, Mapping[str, Any]]) -> Splits:
+    """For weights that come after the validation images are settled. Those that may know any of them get a twin."""
+    retrained = set(splits.retrained)
+    for path, metadata in supplied.items():
+        keys = unpacked(metadata.get(TRAINED_ON, ""))
+        if np.isin(keys_of(splits.held_out), keys).any() or _of_unrecorded_images(metadata, splits.data):
+            log.warning(_TWIN, path)
+            retrained.add(path)
+    return replace(splits, retrained=frozenset(retrained))

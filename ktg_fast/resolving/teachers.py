@@ -10,9 +10,10 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from ..engine import StepPlan
 from ..errors import InputError
 from ..figures import guessing_bound, percent
-from ..graph import ENSEMBLE, Graph, Node
+from ..graph import ENSEMBLE, Node
 from ..hardware import evaluation_pixels
 from ..loss.backend import uses_ensemble
 from ..loss.gating import needs_correct
@@ -36,11 +37,13 @@ _USUAL: tuple[Statistics, ...] = (
 )
 
 
-def reads_logits(graph: Graph, name: str) -> bool:
+def reads_logits(plan: StepPlan, name: str) -> bool:
     """Whether the node's predictions count, and not only its maps or features."""
+    graph = plan.graph
     edges = [edge for edge in graph.live_edges if edge.source == name]
     combined = name in graph.members and (graph.target == ENSEMBLE or uses_ensemble(graph))
-    return combined or any((edge.prob != "none" and not edge.loss) or needs_correct(edge) for edge in edges)
+    fused = any((edge.prob != "none" and not edge.loss) or needs_correct(edge) for edge in edges)
+    return combined or fused or name in plan.logits_read
 
 
 def _sample(job: Job, count: int) -> tuple[Tensor, np.ndarray]:

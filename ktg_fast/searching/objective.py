@@ -3,6 +3,7 @@
 import tempfile
 import threading
 from collections.abc import Sequence
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
@@ -13,7 +14,9 @@ from ..engine import StepPlan
 from ..errors import DivergedError, InputError
 from ..graph import Graph
 from ..resolving.checked import check_graph
+from ..resolving.job import Job
 from ..resolving.settings import SettingsLike, settings_from
+from ..resolving.splits import with_twins
 from ..training.checkpoint import RunState
 from ..training.events import Callback, Epoch
 from ..training.fitting import Run, fit
@@ -70,15 +73,21 @@ class Objective:
         if graph is None:
             raise optuna.TrialPruned
         trial.set_user_attr("graph", graph.to_dict())
-        return self._score(self._job.plan(graph), trial)
+        return self._score(self._job, self._job.plan(graph), trial)
 
     def score(self, graph: Graph, trial: optuna.Trial | None = None) -> float:
         """Any graph's validation accuracy, or NaN if it diverges. Each epoch is reported to `trial`."""
         _check_study(trial)
-        return self._score(check_graph(self._job, graph).plans[""], trial)
+        if graph.stages:
+            raise InputError("score: takes a graph with no stages; a teacher with no `weights` is trained alone first")
+        job, checked = self._job, {node.weights for _, node in self._job.nodes}
+        files = {node.weights for node in graph.nodes.values() if not node.trusted} - checked
+        supplied = {path: job.models.blueprints.metadata(path) for path in filter(None, files)}
+        job = replace(job, splits=with_twins(job.splits, supplied))
+        return self._score(job, check_graph(job, graph).plans[""], trial)
 
-    def _score(self, plan: StepPlan, trial: optuna.Trial | None) -> float:
-        job, runtime, seed, epochs = self._job, self._runtime, self._job.settings.seed, self._job.settings.epochs
+    def _score(self, job: Job, plan: StepPlan, trial: optuna.Trial | None) -> float:
+        runtime, seed, epochs = self._runtime, job.settings.seed, job.settings.epochs
 
         def report(history: list[Epoch]) -> Task[bool]:
             yield from ()

@@ -8,7 +8,7 @@ from typing import Any
 from torch import nn
 
 from ..data import DataLike, open_data
-from ..engine.plan import map_size
+from ..engine.plan import StepPlan, map_size
 from ..errors import InputError, naming, unknown
 from ..files import PathLike
 from ..graph import ENSEMBLE, Graph
@@ -71,7 +71,12 @@ class SearchRequest:
         known = [check_graph(job, graph).identity for graph in first]
         with naming(self.space if isinstance(self.space, str | Path) else None):
             space = _checked(space, job)
-            described = {"space": _identity(space, job), "first": known, "strategy": strategy.identity()}
+            plans = [job.plan(graph) for graph in space.custom_graphs()]  # this checks their options and layers
+            for name, node in space.possible_nodes():
+                frozen = space.nodes[name].is_frozen
+                teaches = space.reads_logits(name) or any(name in plan.logits_read for plan in plans)
+                check_node(job, name, node, frozen=frozen, trained=not frozen, teaches=teaches)
+            described = {"space": _identity(space, job, plans), "first": known, "strategy": strategy.identity()}
         return Search(job, space, first, strategy, job_identity(job) | described)
 
     def _given_space(self) -> Space | None:
@@ -109,9 +114,6 @@ class SearchRequest:
 
 def _checked(space: Space, job: Job) -> Space:
     """Also gives an ensemble search the authors' windows, those that fit the maps."""
-    for name, node in space.possible_nodes():
-        frozen = space.nodes[name].is_frozen
-        check_node(job, name, node, frozen=frozen, trained=not frozen, teaches=space.reads_logits(name))
     for loss in space.custom_losses():
         if loss not in EDGE_LOSSES and ":" not in loss:
             raise InputError(unknown("loss", loss, [*LOSSES, *EDGE_LOSSES]))
@@ -126,12 +128,10 @@ def _checked(space: Space, job: Job) -> Space:
     return Space.from_dict(space.to_dict() | changes).with_temperature_for(tempered if job.format > 1 else ())
 
 
-def _identity(space: Space, job: Job) -> dict[str, Any]:
-    """Compiling a plan for each custom loss and penalty also checks their options and layers."""
+def _identity(space: Space, job: Job, plans: Sequence[StepPlan]) -> dict[str, Any]:
     nodes: dict[str, dict[str, Any]] = {name: {} for name in space.nodes}
     for name, node in space.possible_nodes():
         nodes[name][str(node.model)] = node_identity(job, node, job.models.of(name, node))
-    plans = [job.plan(graph) for graph in space.custom_graphs()]
     edges = {f"{source} → {destination}": options for (source, destination), options in space.options.items()}
     code = code_identity(job, plans, {gate for options in space.options.values() for gate in options["gate"]})
     shared = space.model_dump(mode="json", include={"target", "attention", "ensemble"})

@@ -82,20 +82,19 @@ class SpaceEdge(DocumentModel):
 
 
 @functools.lru_cache(4096)
-def _edge(source: str, destination: str, picks: FrozenDict[str, Any], tempered: frozenset[str]) -> Edge:
+def _edge(source: str, destination: str, picks: FrozenDict[str, Any], tempered: bool) -> Edge:
     """Without the values that make no difference, so that equal edges are equal."""
     gate, loss = picks["gate"], picks["loss"]
     values = {"gate": "through" if source == LABEL and gate == "correct" else gate, "weight": picks["weight"]}
     if source != LABEL:
         values |= LOSSES.get(loss, {"loss": loss})
-        values["temperature"] = (
-            picks["temperature"] if values.get("prob", "none") != "none" or loss in tempered else 1.0
-        )
+        values["temperature"] = picks["temperature"] if values.get("prob", "none") != "none" else 1.0
         values["attention_weight"] = picks["attention_weight"] if values.get("attention", "none") != "none" else 1.0
     if "loss" in values:
         options = {key.removeprefix(_OPTION): value for key, value in picks.items() if key.startswith(_OPTION)}
         values |= {"options": options or None} | {key: picks.get(key) for key in ("layers", "source_layers")}
     changed = {key: value for key, value in values.items() if value != Edge.model_fields[key].default}
+    changed |= {"temperature": picks["temperature"]} if tempered else {}  # even 1, in place of the loss's own default
     return Edge.from_dict({"from": source, "to": destination, **changed}, place=f"edge {source} → {destination}")
 
 
@@ -164,7 +163,14 @@ class Space(DocumentModel):
 
     def _open_edge(self, pair: tuple[str, str], loss: str) -> Edge:
         picks = {key: values[0] for key, values in self.options[pair].items()} | {"gate": "through", "loss": loss}
-        return _edge(*pair, FrozenDict(picks), self._tempered)
+        return self._picked_edge(pair, picks)
+
+    def _picked_edge(self, pair: tuple[str, str], picks: Params) -> Edge:
+        tempered = picks["loss"] in self._tempered and (
+            "temperatures" in self.model_fields_set
+            or any(edge.temperature for edge in self.edges if (edge.source, edge.destination) == pair)
+        )
+        return _edge(*pair, FrozenDict(picks), tempered)
 
     @functools.cached_property
     def options(self) -> FrozenDict[tuple[str, str], dict[str, tuple]]:
@@ -229,7 +235,7 @@ class Space(DocumentModel):
         for (source, destination), options in self.options.items():
             picks = {key: params.get(f"{source} → {destination}/{key}", values[0]) for key, values in options.items()}
             if picks["gate"] != "cutoff":
-                edges.append(_edge(source, destination, FrozenDict(picks), self._tempered))
+                edges.append(self._picked_edge((source, destination), picks))
         taught = {edge.destination for edge in edges}
         nodes = {
             n: node.with_model(params.get(f"{n}/model", node.model[0]), n in taught) for n, node in self.nodes.items()

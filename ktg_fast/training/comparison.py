@@ -14,14 +14,14 @@ import torch
 from ..data import DataLike
 from ..errors import DivergedError, InputError
 from ..figures import guessing_bound
-from ..files import PathLike, write_record
+from ..files import FORMAT, PathLike, write_record
 from ..graph import LABEL, Graph
 from ..graph.lookup import GraphLike, located
 from ..jobs import RESULT, enter, exclusive
 from ..resolving.baselines import baselines_for
 from ..resolving.checked import all_nodes, check_graph
 from ..resolving.identity import job_identity
-from ..resolving.inheritance import inherited
+from ..resolving.inheritance import inherited, stored_job
 from ..resolving.job import resolve_job
 from ..resolving.node_models import CustomModels
 from ..resolving.settings import SettingsLike, settings_from
@@ -73,7 +73,8 @@ def compare(
         raise InputError(f"parallel: must be at least 1, not {parallel}")
     chosen = {name: located(graph) for name, graph in given.items()}
     lead, origin = next(iter(chosen.values()))
-    for name, graph in baselines_for(lead).items() if baselines else ():
+    format = (stored_job(folder) or {}).get("format", FORMAT)
+    for name, graph in baselines_for(lead, format).items() if baselines else ():
         chosen[name if name not in chosen else f"{name}-baseline"] = located(graph)
     custom = dict(models or {})
     if any(isinstance(model, torch.nn.Module) for model in custom.values()):
