@@ -16,6 +16,7 @@ from ktg_fast.resolving.job import resolve_job
 from tests.cuda_stand_in import count
 
 from .cases import dense
+from .traffic import network_counts
 
 RESULTS = Path(__file__).parent / "counts.json"
 STEPS = 20, 120  # of two epochs, whose difference leaves out the work at each end
@@ -32,6 +33,7 @@ def with_dropout(num_classes):
 def epochs(kind, graph):
     """A shorter and a longer epoch."""
     options = {"recipe": "accv", "epochs": 1, "batch_size": 64, "verify": False, "compile": kind.endswith("compiled")}
+    options["kernels"] = "fused" if kind.endswith("fused") else "stock"
     for steps in STEPS:
         job = resolve_job(random_images(64 * steps, 2), ktg_fast.Settings.from_dict(options), graph.nodes.items())
         case = EpochCase.of(job, graph)
@@ -61,12 +63,16 @@ def main():
     ktg_fast.register_model("resnet32 with dropout", with_dropout)
     results = {
         "Three ResNet-32s": a_step(
-            ["ours, compiled", "ours", "eager", "tuned", "tuned, compiled"], dense(["resnet32"] * 3)
+            ["ours, fused", "ours, compiled", "ours", "eager", "tuned", "tuned, compiled"], dense(["resnet32"] * 3)
         ),
         "The same, with dropout": a_step(["ours", "eager"], dense(["resnet32 with dropout"] * 3)),
     }
+    networks = {
+        model: {tiling or "stock": network_counts(model, tiling) for tiling in (None, "64x64", "64x64-split")}
+        for model in ("resnet32", "wrn28_2", "abn_resnet20")
+    }
     versions = {"torch": str(torch.__version__), "triton": importlib.metadata.version("triton")}
-    RESULTS.write_text(json.dumps({"versions": versions, "results": results}, indent=1) + "\n")
+    RESULTS.write_text(json.dumps({"versions": versions, "results": results, "networks": networks}, indent=1) + "\n")
     print(RESULTS.read_text())
 
 

@@ -7,6 +7,7 @@ rehearsal, whose figures mean nothing.
 
 import os
 import shlex
+import shutil
 import subprocess
 import sys
 import time
@@ -16,12 +17,19 @@ from . import wheels
 
 LIMIT = int(os.environ.get("LIMIT", 450))  # seconds for each part
 TESTS = "-m 'gpu and not slow' --tb=short"
+_SANITIZED = f"{TESTS} tests/test_fused.py -k 'unguarded'"
 PARTS = {
     "doctor": f"{TESTS} tests/test_verification.py",
     "kernels": f"{TESTS} tests/test_loss.py tests/test_kernels.py tests/test_loss_in_loops.py tests/test_data.py",
+    "fused": f"{TESTS} tests/test_fused.py tests/test_kernel_choice.py",
+    "memcheck": _SANITIZED,
+    "racecheck": _SANITIZED,
     "engine": f"{TESTS} tests/test_engine.py",
     "jobs": f"{TESTS} tests/test_training.py tests/test_search.py tests/test_faults.py tests/test_bench.py",
     "step": "benchmarks/test_goals.py::test_epoch[three-resnet32]",
+    "fused-step": "benchmarks/test_fused.py::test_fused_epoch",
+    "fused-search": "benchmarks/test_fused.py::test_fused_search",
+    "fused-layers": "benchmarks/test_fused.py::test_fused_layer",
     "search": "benchmarks/test_goals.py::test_search[tuned]",
     "search-compiled": "benchmarks/test_goals.py::test_search[compiled]",
     "search-eager": "benchmarks/test_goals.py::test_search[eager]",
@@ -37,6 +45,11 @@ def run(part, out):
     """A part that is stopped at the limit has failed only if one of its tests had."""
     results = ["--results", out] if PARTS[part].startswith("benchmarks") else []
     pytest = [sys.executable, "-u", "-m", "pytest", "-v", *shlex.split(PARTS[part]), *results]
+    if PARTS[part] == _SANITIZED:
+        if not (sanitizer := shutil.which("compute-sanitizer", path=f"{os.environ['PATH']}:/usr/local/cuda/bin")):
+            return "was skipped, for lack of the CUDA toolkit's compute-sanitizer,"
+        # With PyTorch's cache, a stray access would land in a neighbouring tensor, unseen.
+        pytest = ["env", "PYTORCH_NO_CUDA_MEMORY_CACHING=1", sanitizer, f"--tool={part}", "--error-exitcode=1", *pytest]
     command, failed, start = ["timeout", "--kill-after=10", str(LIMIT), *pytest], False, time.monotonic()
     with (
         (out / "log.txt").open("a") as log,

@@ -102,10 +102,24 @@ def counts():
         for case, found in record["results"].items()
         for kind, row in found.items()
     ]
+    networks = [
+        (
+            model,
+            kind,
+            *(row[key] for key in ("step", "evaluation")),
+            *(f"{row[key] / 2**20:.0f} MiB ({row[key] / found['stock'][key]:.3f})" for key in ("moved", "held")),
+        )
+        for model, found in record["networks"].items()
+        for kind, row in found.items()
+    ]
+    headings = "Network", "Stock, or the fused tiling", "Kernels in a step", "In an evaluation", "Moved", "Held"
     versions = " and ".join(f"{name} {version}" for name, version in record["versions"].items())
     return (
         f"## Counts from the CUDA stand-in\n\nOne step at batch 64, with {versions}. **These are not GPU times.**"
-        "\n\n" + table(("Graph", "", "Kernels", "Launches", "Syncs", "Host time", "Share of eager's"), rows)
+        "\n\n"
+        + table(("Graph", "", "Kernels", "Launches", "Syncs", "Host time", "Share of eager's"), rows)
+        + "\n\nOne network's replayed passes, not compiled. Bytes are also given as a share of the stock operators'.\n\n"
+        + table(headings, networks)
     )
 
 
@@ -155,6 +169,11 @@ def details(results):
             ("", "Launches", "Host reads"),
             [(k, f"{c['launches']:.0f}", f"{c['host reads']:.0f}") for k, c in launches.items()],
         ),
+        **{
+            f"Fused convolutions: {key.removeprefix('fused_').replace('[', ', ').rstrip(']')}": variants(results, key)
+            for key in results
+            if key.startswith("fused_")
+        },
         "What each part adds to that epoch": variants(results, "without"),
         "More data, other batches, and a search's trials at once": variants(
             results, "ten_times_the_data", "batch_size", "trials_at_once"

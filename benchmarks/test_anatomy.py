@@ -24,9 +24,10 @@ def test_without(contest, device):
             "fused loss": {"loss_backend": "torch"},
             "streams": {"overlap": False},
             "replay": {"captures": False},
-            "compiling": {"compiles": False},
         }
         changes |= {f"no {part}": {"executor": CudaExecutor(device, **switch)} for part, switch in switches.items()}
+        changes["no fused convolutions"] = {"kernels": "stock"}
+        changes["no fused convolutions, and no compiling"] = {"kernels": "stock", "compile": False}
     else:
         changes["no streams"] = {"executor": CpuExecutor(None)}
     contest({name: warm_epoch(device, scale=2 / 3, **change) for name, change in changes.items()}, rounds=3)

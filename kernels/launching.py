@@ -1,8 +1,11 @@
-from collections.abc import Callable
-from contextlib import AbstractContextManager
+from collections.abc import Callable, Iterator
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import AbstractContextManager, contextmanager
+from contextvars import ContextVar
 from typing import Any
 
 import torch
+import triton
 from torch import Tensor
 
 
@@ -28,3 +31,22 @@ class Launch:
             self._again(*leading, *self._arguments, *self._constants)
         elif compiled := self._first(*leading, *self._arguments, **self._options):  # the interpreter returns nothing
             self._again = compiled[self._grid]
+
+
+_ONLY_COMPILING = ContextVar("only_compiling", default=False)
+
+
+def launch(kernel: Any, programs: int, *arguments: Any, **options: Any) -> None:
+    """On the current device and stream, through Triton's dispatch: for work that a CUDA graph will replay."""
+    kernel.run(*arguments, grid=(programs,), warmup=_ONLY_COMPILING.get(), **options)
+
+
+@contextmanager
+def compiling_on(threads: int) -> Iterator[None]:
+    """Inside, `launch` launches nothing. On leaving, all that it was asked for has been compiled."""
+    token = _ONLY_COMPILING.set(True)
+    try:
+        with ThreadPoolExecutor(threads) as pool, triton.AsyncCompileMode(pool):
+            yield
+    finally:
+        _ONLY_COMPILING.reset(token)

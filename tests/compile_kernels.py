@@ -1,17 +1,30 @@
-"""Compile every kernel for a GPU that need not be there, and print what each uses. Run without the interpreter."""
+"""Compile every kernel for a GPU that need not be there, and print what each uses. Run without the interpreter.
 
+python -m tests.compile_kernels 90                    # the loss, the attention map and the batch
+python -m tests.compile_kernels 90 resnet32 wrn28_2   # the fused convolutions of these networks
+"""
+
+import itertools
 import json
+import os
 import re
 import subprocess
 import sys
 import tempfile
 from pathlib import Path
+from types import SimpleNamespace
 
+import torch
 import triton
 from triton.backends.compiler import GPUTarget
 from triton.compiler import ASTSource
 
-from ktg_fast.kernels import attention_map, cut_batch, graph_loss
+from ktg_fast.kernels import attention_map, convolution, cut_batch, graph_loss, update
+from ktg_fast.kernels.launching import compiling_on
+from ktg_fast.kernels.operands import Window
+from ktg_fast.kernels.tilings import TILINGS
+
+from .fusing import slot_of
 
 CUOBJDUMP = Path(triton.__file__).parent / "backends/nvidia/bin/cuobjdump"
 
@@ -59,13 +72,49 @@ def usage(kernel, pointers, constants, capability):
     compiled = triton.compile(
         ASTSource(kernel, signature, constants, aligned), GPUTarget("cuda", capability, 32), options
     )
+    return {**constants, **report(compiled)}
+
+
+def report(compiled):
     with tempfile.NamedTemporaryFile() as cubin:
         Path(cubin.name).write_bytes(compiled.asm["cubin"])
         text = subprocess.run([CUOBJDUMP, "-res-usage", cubin.name], capture_output=True, text=True, check=True).stdout
     used = {key: int(re.search(rf"{key}:(\d+)", text)[1]) for key in ("REG", "STACK", "LOCAL")}
-    return {"kernel": kernel.__name__, **constants, **used, "shared": compiled.metadata.shared}
+    ptx = compiled.asm["ptx"]
+    return {
+        "kernel": compiled.name,
+        **used,
+        "shared": compiled.metadata.shared,
+        "tensor cores": bool(re.search(r"wgmma\.mma_async|mma\.sync", ptx)),
+        "128-bit loads": bool(re.search(r"ld\.global\S*\.v4\.b32|cp\.async\.cg.*0x10", ptx)),
+        "float atomics": bool(re.search(r"(atom|red)\.global\S*f(16|32|64)", ptx)),
+        "ordered ticket": bool(re.search(r"atom\.global\.gpu\.acq_rel", ptx)),
+    }
+
+
+def convolutions(capability, models):
+    """All that these networks launch in bf16, under each tiling, at the papers' batch and image size."""
+    target = GPUTarget("cuda", capability, 32)
+    no_device = SimpleNamespace(
+        get_current_target=lambda: target, get_current_device=lambda: 0, get_current_stream=lambda device: 0
+    )
+    triton.runtime.driver.set_active(no_device)
+    kernels, seen = (convolution.convolution_kernel, convolution.convolution_grad_kernel, update.update_kernel), set()
+    for model, tiling in itertools.product(models, TILINGS[torch.bfloat16]):
+        with compiling_on(os.cpu_count()):
+            slot = slot_of(model, tiling, (64, 3, 32, 32), torch.bfloat16)
+            slot.forward(slot.inputs, 0)
+            slot.backward(0.1)
+            slot.evaluate(slot.evaluation_inputs, slot.evaluation_logits.clone())
+        for compiled in (x for kernel in kernels for x in kernel.device_caches[0][0].values() if x not in seen):
+            seen.add(compiled)
+            names, constants = compiled.src.fn.arg_names, compiled.src.constants
+            channels = constants[names.index("window"), Window._fields.index("C")] if "window" in names else 0
+            yield {"model": model, "tiling": tiling, "channels": int(channels), **report(compiled)}
 
 
 if __name__ == "__main__":
-    for variant in variants():
-        print(json.dumps(usage(*variant, int(sys.argv[1]))), flush=True)
+    capability, *models = sys.argv[1:]
+    rows = convolutions(int(capability), models) if models else (usage(*v, int(capability)) for v in variants())
+    for row in rows:
+        print(json.dumps(row), flush=True)

@@ -58,6 +58,10 @@ def test_doctor_runs_every_check_and_believes_none_of_the_stand_ins_values():
 def test_every_part_of_gpu_check_runs(part, tmp_path):
     environment = {"QUICK": "1", "OUT": str(tmp_path), "PYTEST_PLUGINS": "tests.cuda_stand_in.without_values"}
     environment["WHEELS"] = str(tmp_path / "none")
+    # NVIDIA's sanitizer needs a real driver. This one drops its two options, and runs the program.
+    (sanitizer := tmp_path / "compute-sanitizer").write_text('#!/bin/sh\nshift 2\nexec "$@"\n')
+    sanitizer.chmod(0o755)
+    environment["PATH"] = f"{tmp_path}:{os.environ['PATH']}"
     output = on_stand_in("-m", "benchmarks.gpu_check", part, agreeing=True, environment=environment)
     assert f"{part}: passed" in output and re.search("[0-9] x?(passed|failed)", (tmp_path / "log.txt").read_text())
     for results in tmp_path.glob("*.json"):

@@ -103,7 +103,7 @@ def plain_loop(setup, graph=GRAPH):
 def distance_from_plain(setup, folder, graph=GRAPH):
     state, (weights, losses) = trained(setup, folder, graph), plain_loop(setup, graph)
     errors = [relative_error(value, weights[key]) for key, value in flat(state).items() if value.any()]
-    return max(*errors, relative_error([epoch.losses for epoch in state.history], losses))
+    return max([*errors, relative_error([epoch.losses for epoch in state.history], losses)])
 
 
 def cuda(**options):

@@ -23,21 +23,39 @@ from ktg_fast.kernels import graph_loss as fused
 from ktg_fast.kernels.attention_map import attention_map
 from ktg_fast.kernels.cut_batch import bound_cut_batch
 
+CONVOLUTIONS = {"convolution_kernel", "convolution_grad_kernel"}
 
-@pytest.mark.parametrize("capability", [80, 90])
-def test_every_kernel_compiles_without_spills(capability):
+
+def compiled(capability, *models):
     environment = {key: value for key, value in os.environ.items() if key != "TRITON_INTERPRET"}
-    command = [sys.executable, "-m", "tests.compile_kernels", str(capability)]
+    command = [sys.executable, "-m", "tests.compile_kernels", str(capability), *models]
     done = subprocess.run(command, env=environment, cwd=ROOT, capture_output=True, text=True)
     assert done.returncode == 0, done.stderr[-3000:]
-    rows = [json.loads(line) for line in done.stdout.splitlines()]
+    return [json.loads(line) for line in done.stdout.splitlines()]
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("capability", [80, 90])
+def test_the_convolutions_use_tensor_cores_and_wide_loads_and_do_not_spill(capability):
+    rows = compiled(capability, "resnet14", "wrn16_2", "abn_resnet8")
+    assert {row["kernel"] for row in rows} == CONVOLUTIONS | {"update_kernel"}
+    assert [row for row in rows if row["STACK"] or row["LOCAL"] or row["float atomics"]] == []
+    rows = [row for row in rows if row["kernel"] in CONVOLUTIONS]
+    assert all(row["tensor cores"] and row["shared"] <= 99 << 10 for row in rows)  # what any sm_8x allows
+    assert {row["channels"] for row in rows if not row["128-bit loads"]} <= {3}
+    assert any(row["ordered ticket"] for row in rows)
+
+
+@pytest.mark.parametrize("capability", [80, 90])
+def test_every_other_kernel_compiles_without_spills(capability):
+    rows = compiled(capability)
     defined = {
         line.split()[1].partition("(")[0]
         for path in (ROOT / "kernels").glob("*.py")
         for line in path.read_text().splitlines()
         if line.startswith("def ") and "_kernel(" in line
     }
-    assert {row["kernel"] for row in rows} == defined
+    assert {row["kernel"] for row in rows} == defined - CONVOLUTIONS - {"update_kernel"}
     assert [row for row in rows if row["STACK"] or row["LOCAL"] or row["shared"] > 48 << 10] == []
 
 

@@ -59,6 +59,7 @@ SETTINGS = {
     "deterministic": "Make CUDA results repeat bit for bit.",
     "verify": "Before training, check a new GPU and measure supplied teachers. Default: yes.",
     "compile": "Compile the networks' blocks on CUDA. Default: where the job is long enough for it to pay.",
+    "kernels": "auto, fused or stock, for the built-in networks on CUDA. Default: whichever is faster on this GPU.",
     "optimizer": "sgd, adamw or another torch.optim class.",
     "lr": "Default: what suits the optimizer and the recipe, and a tenth of that for pretrained models.",
     "momentum": "Default: 0.9.",

@@ -40,7 +40,7 @@ _ADAMW = {"eps": 0.1, "weight_decay": 0.01}  # with the usual eps, an update is 
 _LRS = 0.01, 0.08, 0.002, 0.04
 _BATCH, _CLASSES, _SIDE = 32, 5, 8
 # Of values, and of weight changes. Each is six or more times what rounding gives on a CPU, where it flips a few ReLUs.
-_TOLERANCES = {torch.float32: (2e-3, 0.02), torch.bfloat16: (0.03, 0.15)}
+TOLERANCES = {torch.float32: (2e-3, 0.02), torch.bfloat16: (0.03, 0.15)}
 
 
 def check_kernels(device: torch.device) -> None:
@@ -156,7 +156,7 @@ def check_steps(executor: Executor, precision: torch.dtype) -> None:
         lane.evaluate(fills[0], dict(enumerate(logits)))
         lane.join().result()
 
-    of_values, of_changes = _TOLERANCES[precision]
+    of_values, of_changes = TOLERANCES[precision]
     losses = _plain_steps(modules, images, labels)
     for name, slot, module, start in zip(_GRAPH.trained, slots, modules, starts, strict=False):
         found, expected = _changes(slot.weights(), start), _changes(module.state_dict(), start)

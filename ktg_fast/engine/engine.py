@@ -16,6 +16,7 @@ from ..models import Network, probe
 from ..seeding import derive_seed
 from .devices import executor_for
 from .executor import Executor
+from .fused.choice import KERNELS, KernelChoice
 from .lane import filling
 from .plan import ProbedModel, compile_plan
 from .pool import SlotPool
@@ -39,12 +40,15 @@ class Engine:
         precision: str = "auto",
         seed: int = 0,
         verify: bool = True,
+        kernels: str = "auto",
         allow_code: bool = False,
         executor: Executor | None = None,
     ) -> None:
         modules = _by_name(graph, modules)
         if precision not in ("auto", "bf16", "fp32"):
             raise InputError(unknown("precision", precision, ["auto", "bf16", "fp32"]))
+        if kernels not in KERNELS:
+            raise InputError(unknown("kind of kernels", kernels, KERNELS))
         self.device = executor.device if executor else pick_device(device)
         self.graph, self._seed, self._steps = graph, seed, 0
         common = Optimization.from_dict(optimization)
@@ -61,8 +65,10 @@ class Engine:
         plan = compile_plan(graph, models, options, size, self.device, allow_code=allow_code)
         executor = executor or executor_for(self.device, chosen, plan.slots, compiles=False, verify=verify)
         self._open = ExitStack()
+        choice = KernelChoice(executor, self._batches, kernels, verify, torch.are_deterministic_algorithms_enabled())
         with exact_fp32(chosen):
-            self._lane = self._open.enter_context(SlotPool(executor, self._batches, borrowed=True).lane(plan, seed))[0]
+            pool = SlotPool(executor, self._batches, choice, borrowed=True)
+            self._lane = self._open.enter_context(pool.lane(plan, seed))[0]
         self.terms = self._lane.terms.losses if self._lane.terms else nn.ModuleList()
         self._metrics = torch.zeros(self._lane.width, device=self.device)
 

@@ -44,6 +44,7 @@ class SlotSpec:
     power: float = 2.0
     attached: bool = False  # a term reads weights, so autograd must reach them, and nothing is captured or folded
     compiled: bool = False
+    tiling: str | None = None  # of the fused kernels, if it runs on them
 
 
 @dataclass(frozen=True)

@@ -2,7 +2,7 @@
 
 import logging
 from collections import defaultdict
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 
 from .executor import Executor
@@ -15,9 +15,16 @@ log = logging.getLogger(__name__)
 
 
 class SlotPool:
-    def __init__(self, executor: Executor, batches: Batches, borrowed: bool = False) -> None:
+    def __init__(
+        self,
+        executor: Executor,
+        batches: Batches,
+        choose_kernels: Callable[[SlotSpec], SlotSpec] = lambda spec: spec,
+        borrowed: bool = False,
+    ) -> None:
         """If the networks are `borrowed`, they and the registered terms are the caller's, and train in place."""
         self.executor, self.batches, self._borrowed = executor, batches, borrowed
+        self._choose_kernels = choose_kernels
         self._idle: dict[SlotSpec, list[Slot]] = defaultdict(list)
         self._said: set[str] = set()
 
@@ -27,7 +34,7 @@ class SlotPool:
         slots: list[Slot] = []
         lane, sound = None, True
         try:
-            slots.extend(map(self._take, plan.slots))
+            slots.extend(map(self._take, map(self._choose_kernels, plan.slots)))
             modules, size, device = [slot.network.module for slot in slots], self.batches.size, self.executor.device
             terms = Terms(plan, size, device, seed, modules, copies=not self._borrowed) if plan.terms else None
             lane = Lane(plan, slots, self.batches, self.executor, terms)

@@ -10,10 +10,12 @@ import torch
 from torch import Tensor, nn
 
 from ..errors import first_line
+from ..kernels.tilings import TILINGS
 from ..loss import attention_map
 from ..loss.maps import pooled
 from ..models import NodeOutputs, Traits
 from ..models.folding import Folding
+from ..models.network import Runner
 from .batched import batched
 from .compiling import repeated_blocks
 from .executor import Executor, Replay, Work
@@ -38,7 +40,9 @@ class Batches:
 
 
 class Slot:
-    def __init__(self, spec: SlotSpec, batches: Batches, executor: Executor, borrowed: bool = False) -> None:
+    def __init__(
+        self, spec: SlotSpec, batches: Batches, executor: Executor, borrowed: bool = False, captures: bool = True
+    ) -> None:
         """A `borrowed` network is the caller's: its layers stay as they are, and it keeps its weights."""
         self.spec, self.batches, self.trained = spec, batches, spec.optimization is not None
         self.network, self.traits = network, traits = spec.model.build(), spec.model.traits
@@ -46,14 +50,12 @@ class Slot:
         self._layers = [name.removeprefix(LAYER) for name in shapes if name.startswith(LAYER)]
         if MAP in shapes and not traits.returns_map and traits.layer and traits.layer not in self._layers:
             self._layers.append(traits.layer)
-        folds = not (borrowed or self.trained or spec.batch_stats or spec.attached)
+        folds = not (borrowed or self.trained or spec.batch_stats or spec.attached or spec.tiling)
         self._folding = Folding(network.module, [p for p in traits.foldable if folds and p[0] not in self._layers])
         network.moved_to(device).arrange(traits.layout)
         for parameter in network.parameters() if borrowed else ():
             _forget_accumulator(parameter)
-        self.optimizer = None
-        if spec.optimization is not None:
-            self.optimizer = NodeOptimizer([p for p in network.parameters() if p.requires_grad], spec.optimization)
+        self._fused, self.optimizer = _kernels_and_optimizer(spec, network.module, batches.precision)
         self._mode: bool | None = None
         self.loaded: object = None
         saved = {f"module.{key}" for key in self.weights()}
@@ -69,7 +71,7 @@ class Slot:
         self.seeded = executor.seeded
         self._calls: dict[bool, Callable[..., NodeOutputs]] = {True: network, False: network}  # by `training`
         before = {key: value.clone() for key, value in self.weights().items()} if borrowed else None
-        self._forward, self._evaluate, self._backward = self._replays(executor)
+        self._forward, self._evaluate, self._backward = self._replays(executor, captures)
         if before is not None:
             self.load(before)
 
@@ -128,7 +130,7 @@ class Slot:
             torch.set_grad_enabled(training and self.trained),
             torch.autocast(inputs.device.type, torch.bfloat16, enabled=reduced, cache_enabled=False),
         ):
-            return self._calls[training](inputs, self._layers if training else ())
+            return self._calls[training](inputs, self._layers if training else (), self._fused)
 
     def _set_mode(self, training: bool) -> None:
         if training == self._mode:
@@ -147,20 +149,19 @@ class Slot:
         with self.randomness(seed):
             work()
 
-    def _replays(self, executor: Executor) -> tuple[Replay, Replay, Replay]:
+    def _replays(self, executor: Executor, captures: bool) -> tuple[Replay, Replay, Replay]:
         passes = [self._forward_pass, *([self._backward_pass] if self.trained else []), self._evaluation_pass]
-        if executor.captures and not self.spec.attached and not self.traits.obstacle:
+        if captures and executor.captures and not self.spec.attached and not self.traits.obstacle:
             replays = self._captured(executor, passes)
         else:
             replays = [partial(self._uncaptured, work) for work in passes]
         return replays[0], replays[-1], replays[1]
 
     def _captured(self, executor: Executor, passes: list[Work]) -> list[Replay]:
-        spec = self.spec
+        spec, example = self.spec, self.inputs if self._fused else self.inputs[:2]  # its workspace fits one batch size
         with self.randomness(0):
             self._calls = {
-                training: batched(self.network, partial(self._call, self.inputs[:2], training))
-                for training in (True, False)
+                training: batched(self.network, partial(self._call, example, training)) for training in (True, False)
             }
         if not (spec.compiled and executor.compiles):
             return executor.capture(passes)
@@ -189,6 +190,19 @@ class Slot:
             self.loaded = None if self.trained else weights
         if self.optimizer is not None:
             self.optimizer.load(optimizer)
+
+
+def _kernels_and_optimizer(
+    spec: SlotSpec, module: nn.Module, precision: torch.dtype
+) -> tuple[Runner | None, NodeOptimizer | None]:
+    options = spec.optimization
+    if spec.tiling is None:
+        return None, NodeOptimizer([p for p in module.parameters() if p.requires_grad], options) if options else None
+    from .fused.network import FusedNetwork
+    from .fused.optimizer import FusedOptimizer
+
+    fused = FusedNetwork(module, TILINGS[precision][spec.tiling], precision)
+    return fused, FusedOptimizer(fused, options) if options else None
 
 
 def _forget_accumulator(parameter: Tensor) -> None:

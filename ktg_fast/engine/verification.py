@@ -7,13 +7,14 @@ from collections.abc import Callable, Iterator
 from contextlib import suppress
 from functools import partial
 from pathlib import Path
+from typing import Any, NamedTuple
 
 import torch
 
 from .. import __version__
-from ..errors import KtgError, StorageError, first_line
-from ..files import cache_folder, digest, write_file
-from ..hardware import HAS_TRITON, TRITON_FAILED, uses_triton
+from ..errors import InputError, KtgError, StorageError, first_line
+from ..files import cache_folder, digest, read_record, write_record
+from ..hardware import HAS_TRITON, TRITON_FAILED, memory_errors_alike, uses_triton
 from .checks import check_dropout, check_kernels, check_steps
 from .cpu import CpuExecutor
 from .cuda import CudaExecutor
@@ -53,9 +54,9 @@ def _machine(device: torch.device) -> object:
     return gpu.name, gpu.uuid, driver.value, _DRIVER.read_text() if _DRIVER.exists() else None, versions
 
 
-def _record(device: torch.device, precision: torch.dtype, name: str) -> Path:
-    """For this GPU, driver and set of versions. It holds the check's name if it passed, or how it crashed the GPU."""
-    return cache_folder() / "verified" / digest(_machine(device), precision, name, uses_triton(device))
+class Outcome(NamedTuple):
+    fault: str | None
+    value: Any = None
 
 
 def _crashed(device: torch.device) -> bool:
@@ -67,24 +68,46 @@ def _crashed(device: torch.device) -> bool:
     return False
 
 
-def fault_of(device: torch.device, precision: torch.dtype, name: str) -> str | None:
-    """Run a check, and remember whether it passed."""
-    fault, record = None, _record(device, precision, name) if device.type == "cuda" else None
+def _attempt(work: Callable[[], Any]) -> Outcome:
     try:
-        with torch.device("cpu"), torch.inference_mode(False), torch.enable_grad():  # whatever the caller has set
-            checks(device, precision)[name]()
+        # The caller may have set other modes.
+        with torch.device("cpu"), torch.inference_mode(False), torch.enable_grad(), memory_errors_alike():
+            return Outcome(None, work())
     except torch.OutOfMemoryError:
         raise
     except Exception as error:  # whatever a driver or a compiler raises is the finding
-        fault = first_line(error)
-    if record is None:
-        return fault
-    crashed = fault is not None and _crashed(device)
+        return Outcome(first_line(error))
+
+
+def remembered(
+    device: torch.device,
+    precision: torch.dtype,
+    name: str,
+    work: Callable[[], Any],
+    key: Any = (),
+    afresh: bool = False,
+) -> Outcome:
+    """The outcome of `work`. A pass or a crash is kept for this GPU, driver and set of versions."""
+    record = cache_folder() / "verified" / digest(_machine(device), precision, name, uses_triton(device), key)
+    with suppress(InputError):
+        if record.exists() and not afresh:
+            return Outcome(*read_record(record)["outcome"])
+    outcome = _attempt(work)
+    crashed = outcome.fault is not None and _crashed(device)
     with suppress(StorageError, OSError):  # a cache that cannot be written costs only time
-        record.unlink(missing_ok=True) if fault and not crashed else write_file(record, fault or name)
+        record.unlink(missing_ok=True) if outcome.fault and not crashed else write_record(record, {"outcome": outcome})
     if crashed:
-        raise KtgError(f"{name} crashed {device} ({fault}); run the job again, and it will do without them")
-    return fault
+        raise KtgError(f"{name} crashed {device} ({outcome.fault}); run the job again, and it will do without them")
+    return outcome
+
+
+def fault_of(device: torch.device, precision: torch.dtype, name: str, afresh: bool = True) -> str | None:
+    def work() -> None:
+        if not afresh:
+            log.info("checking %s against plain PyTorch, once for this GPU", name)
+        checks(device, precision)[name]()
+
+    return (remembered(device, precision, name, work, afresh=afresh) if device.type == "cuda" else _attempt(work)).fault
 
 
 def _paths(device: torch.device, compiles: bool) -> Iterator[str]:
@@ -99,12 +122,7 @@ def verified_executor(device: torch.device, precision: torch.dtype, compiles: bo
     faults = []
 
     def passes(name: str) -> bool:
-        if (record := _record(device, precision, name)).exists():
-            fault = None if (verdict := record.read_text()) == name else verdict
-        else:
-            log.info("checking %s against plain PyTorch, once for this GPU", name)
-            fault = fault_of(device, precision, name)
-        if fault:
+        if fault := fault_of(device, precision, name, afresh=False):
             faults.append(f"{name} failed ({fault})")
         return not fault
 

@@ -1,6 +1,6 @@
 """A node's plain module, with its input normalisation before it, its taps inside it and its class order after it."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from functools import partial
 from typing import Any, NamedTuple
 
@@ -9,6 +9,8 @@ from torch import Tensor, nn
 
 from .blueprint import Statistics
 from .outputs import as_outputs
+
+Runner = Callable[[Tensor, Sequence[str]], tuple[Any, dict[str, Tensor]]]  # to the output, and the tapped layers'
 
 
 class NodeOutputs(NamedTuple):
@@ -50,11 +52,19 @@ class Network(nn.Module):
             if parameter.ndim == 4:
                 parameter.data = torch.empty_like(parameter.data, memory_format=layout).copy_(parameter.data)
 
-    def forward(self, x: Tensor, layers: Sequence[str] = ()) -> NodeOutputs:
+    def forward(self, x: Tensor, layers: Sequence[str] = (), run: Runner | None = None) -> NodeOutputs:
+        """`run` stands in for the module."""
         if self.colour and x.shape[1] == 1:
             x = x.expand(-1, 3, -1, -1)
         if self.mean is not None and self.scale is not None:
             x = (x - self.mean) / self.scale
+        result, tapped = (run or self._tapped)(x, layers)
+        logits, aux, attention = as_outputs(result)
+        if self.order is not None:
+            logits, aux = logits.index_select(1, self.order), None if aux is None else aux.index_select(1, self.order)
+        return NodeOutputs(logits, aux, attention, tapped)
+
+    def _tapped(self, x: Tensor, layers: Sequence[str]) -> tuple[Any, dict[str, Tensor]]:
         tapped: dict[str, Tensor] = {}
 
         def tap(name: str, module: nn.Module, inputs: Any, output: Any) -> None:
@@ -63,10 +73,7 @@ class Network(nn.Module):
 
         hooks = [self.module.get_submodule(name).register_forward_hook(partial(tap, name)) for name in layers]
         try:
-            logits, aux, attention = as_outputs(self.module(x))
+            return self.module(x), tapped
         finally:
             for hook in hooks:
                 hook.remove()
-        if self.order is not None:
-            logits, aux = logits.index_select(1, self.order), None if aux is None else aux.index_select(1, self.order)
-        return NodeOutputs(logits, aux, attention, tapped)

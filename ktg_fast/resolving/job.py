@@ -39,6 +39,7 @@ class Job:
     device: torch.device
     steps: float  # about how many it will take
     allow_code: bool
+    folder: Path | None = None
     format: int = FORMAT  # this and `version` are those that it began under
     version: str = __version__
 
@@ -144,7 +145,7 @@ def resolve_job(
     batches = Batches(shape, settings.batch_size, evaluation_size, pick_precision(settings.precision, device))
     probed = NodeModels(blueprints, splits.data.classes, shape, splits.train.statistics, settings.normalize, device)
     steps = runs * settings.epochs * (images // settings.batch_size)
-    return Job(settings, given.asked, splits, probed, nodes, batches, device, steps, allow_code, **began)
+    return Job(settings, given.asked, splits, probed, nodes, batches, device, steps, allow_code, folder, **began)
 
 
 def _depth(nodes: Sequence[tuple[str, Node]], blueprints: Sequence[Blueprint], classes: int, shape: Shape) -> float:

@@ -15,7 +15,7 @@ from ..graph.document_model import AnyCase
 from ..models import Blueprint
 from .recipes import AUTO_EPOCHS, FOR_SMALL_PICTURES, RECIPES, SMALL, auto_recipe, scaled
 
-OF_THE_MACHINE = frozenset({"device", "verify", "compile"})  # these may change from one command of a job to the next
+OF_THE_MACHINE = frozenset({"device", "verify", "compile", "kernels"})  # these may change between a job's commands
 FINE_TUNING = 0.1  # the share of the default lr that a pretrained model gets
 
 
@@ -30,6 +30,7 @@ class Settings(Optimization):
     deterministic: bool = False
     verify: bool = True
     compile: bool | None = None  # by default, where it will pay
+    kernels: Annotated[Literal["auto", "fused", "stock"], AnyCase] = "auto"
     image_size: int | None = Field(None, ge=4, le=MAX_SIDE)
     augment: Annotated[Literal["auto", "shift", "crop", "none"], AnyCase] = "auto"
     flip: bool | None = None

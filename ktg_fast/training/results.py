@@ -16,6 +16,7 @@ from ..jobs import RESULT
 from ..models.weights import State, write_tensors
 from ..resolving.job import Job
 from ..resolving.node_models import NodeModel
+from ..resolving.settings import OF_THE_MACHINE, Settings
 from ..resolving.splits import TRAINED_ON, packed
 from ..seeding import seeded
 from .checkpoint import Checkpoint, RunState
@@ -27,7 +28,8 @@ _MOST_CLASSES_NAMED = 5
 
 
 def save_settings(job: Job, folder: Path, seed: int) -> None:
-    job.settings.having(seed=seed, device="auto", verify=True, compile=None).save(folder / "settings.yaml")
+    defaults = {key: Settings.model_fields[key].default for key in sorted(OF_THE_MACHINE)}
+    job.settings.having(seed=seed, **defaults).save(folder / "settings.yaml")
 
 
 def write_weights(job: Job, path: Path, model: NodeModel, state: State) -> None:

@@ -10,6 +10,7 @@ from ..data import DeviceImages, Feed
 from ..engine import Executor, SlotPool, StepPlan, executor_for
 from ..engine.compiling import interruptible
 from ..engine.devices import switches_for
+from ..engine.fused.choice import KernelChoice
 from ..hardware import free_memory
 from ..resolving.job import Job
 from .events import Callback
@@ -34,7 +35,8 @@ class Runtime:
         options = {"compiles": any(map(job.compiles, self._models)), "verify": job.settings.verify}
         with self._switches():
             executor = executor or executor_for(job.device, batches.precision, alone.slots if alone else (), **options)
-        self.pool = SlotPool(executor, batches)
+        asked = job.settings.kernels, job.settings.verify, job.settings.deterministic
+        self.pool = SlotPool(executor, batches, KernelChoice(executor, batches, *asked, job.folder))
         images = DeviceImages(splits.train, job.device)
         self.train = Feed(splits.train, images, augmentation, batches.size)
         images = images if splits.held_out.images is splits.train.images else DeviceImages(splits.held_out, job.device)

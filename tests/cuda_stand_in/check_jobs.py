@@ -3,6 +3,7 @@
 import gc
 import json
 import os
+import shutil
 import signal
 from collections import Counter
 from pathlib import Path
@@ -13,14 +14,17 @@ import torch
 from torch import nn
 
 import ktg_fast
+from benchmarks.traffic import network_counts
 from ktg_fast import Ended, Engine, InputError, Interrupted, KtgError, Step, build_model, preset
 from ktg_fast.bench.contests import random_images
 from ktg_fast.engine import cuda
+from ktg_fast.engine.fused.trial import Trial
+from ktg_fast.kernels.tilings import TILINGS
 
 from ..parts import DROPPING, TINY, cli, colours, colours_file, graph_of, tiny
 from . import count, fail_captured_allocation, set_memory
 
-SMALL = {"verify": False, "batch_size": 8, "allow_code": True}
+SMALL = {"verify": False, "kernels": "stock", "batch_size": 8, "allow_code": True}
 SPACE = {"target": TINY, "models": [TINY, DROPPING], "workers": 1}
 ATTENDING = graph_of(
     {"a": "resnet8", "b": {"model": "abn_resnet8", "training": {"optimizer": "adamw"}}, "t": "wrn10_1"},
@@ -54,6 +58,40 @@ def test_a_step_is_a_few_launches_and_no_sync(tmp_path):
 def test_a_compiled_resnet32_is_at_most_365_kernels(tmp_path):
     found = counted(preset("independent"), tmp_path, compile=True)
     assert found["kernels"] - (found["launches"] - found["replays"]) <= 365
+
+
+@pytest.mark.slow
+def test_a_fused_resnet32_launches_moves_and_holds_less():
+    stock, fused = network_counts("resnet32", None), network_counts("resnet32", "64x64")
+    assert fused["step"] <= 100 and fused["evaluation"] <= 40 and fused["syncs"] == 0
+    assert fused["moved"] <= stock["moved"] / 2 and fused["held"] <= stock["held"]
+
+
+@pytest.mark.slow
+def test_a_job_chooses_fused_kernels_compiles_no_block_and_resumes_with_them(tmp_path, cache, monkeypatch):
+    monkeypatch.setattr(Trial, "seconds", lambda trial, slot, real=Trial.seconds: real(trial, slot) + 9 * stock(slot))
+    monkeypatch.setattr(cuda.CudaExecutor, "compile", None)
+    monkeypatch.setitem(TILINGS, torch.bfloat16, dict([*TILINGS[torch.bfloat16].items()][:1]))
+    graph = graph_of({"a": "resnet8", "t": "resnet8"}, "label a", ("t a", {"attention": "closer"}))
+    options, marks = SMALL | {"kernels": "auto", "compile": True, "epochs": 2, "device": "cuda:1"}, {}
+
+    def stock(slot):
+        return slot.spec.tiling is None
+
+    def terminate(event):
+        if isinstance(event, Step) and event.run == "train":
+            marks[event.step] = np.array([count("kernels"), count("syncs")])
+            if event.step == 15:
+                os.kill(os.getpid(), signal.SIGTERM)
+
+    with pytest.raises(Interrupted):
+        ktg_fast.train(graph, colours(), tmp_path / "run", callbacks=[terminate], **options)
+    assert set(json.loads((tmp_path / "run/kernels.json").read_text())["kernels"].values()) == {"64x64"}
+    shutil.rmtree(cache / "verified")
+    monkeypatch.setattr(Trial, "seconds", lambda trial, slot: 1 - stock(slot) / 2)
+    ktg_fast.train(graph, colours(), tmp_path / "run", callbacks=[terminate], **options)
+    kernels, syncs = marks[4] - marks[3]
+    assert kernels < 100 and syncs == 0 and (marks[19] - marks[18]).tolist() == [kernels, 0]
 
 
 def test_a_short_job_compiles_nothing_and_a_long_one_can_be_stopped_while_it_compiles(tmp_path, monkeypatch):
@@ -238,7 +276,7 @@ def test_a_full_device_runs_fewer_trials_or_says_what_to_lower(tmp_path, caplog,
 def test_the_engine_steps_and_predicts_on_the_second_device():
     graph = graph_of("a b", "label a", "label b", ("a b", {"attention": "closer"}))
     modules, x = [build_model("resnet8", 5), tiny(5, dropout=0.5)], torch.rand(4, 3, 8, 8)
-    with Engine(graph, modules, x, device="cuda:1", verify=False) as engine:
+    with Engine(graph, modules, x, device="cuda:1", verify=False, kernels="stock") as engine:
         replays = count("replays")
         for _ in range(7):
             engine.step(x, torch.arange(4))
@@ -248,7 +286,7 @@ def test_the_engine_steps_and_predicts_on_the_second_device():
 
 def test_the_commands(tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
-    Path("s.yaml").write_text("{verify: false, compile: false}")
+    Path("s.yaml").write_text("{verify: false, compile: false, kernels: stock}")
     common = "--settings s.yaml --batch-size 8 --epochs 2"
     cli("search --target resnet8 --models resnet8 --trials 12 --out s", common, "--data", colours_file(tmp_path))
     assert json.loads(Path("s/result.json").read_text())["best"]  # by a worker on each of the two devices
