@@ -62,4 +62,5 @@ def prepared(case, device, scale=1, executor=None, **changes):
 
 def search_contest(images, **options):
     small = {"trials": 3, "epochs": 2, "target": "resnet8", "models": ["resnet8"]} if QUICK else {}
+    options = ({"kernels": "stock"} if QUICK else {}) | options  # each cold start would compile every tiling
     return SearchContest(random_images(150 if QUICK else images, 2), recipe="accv", lr=0.01, **options | small)

@@ -118,7 +118,7 @@ def counts():
         f"## Counts from the CUDA stand-in\n\nOne step at batch 64, with {versions}. **These are not GPU times.**"
         "\n\n"
         + table(("Graph", "", "Kernels", "Launches", "Syncs", "Host time", "Share of eager's"), rows)
-        + "\n\nOne network's replayed passes, not compiled. Bytes are also given as a share of the stock operators'.\n\n"
+        + "\n\nOne network's replayed passes, not compiled. In brackets is the share of the stock operators'.\n\n"
         + table(headings, networks)
     )
 

@@ -145,6 +145,7 @@ class Convolution:
         self.input_shape, self.output_shape = inputs, torch.Size((self._samples, outputs, high, wide))
         self._window = _constants(Window(height, width, channels, high, wide, outputs, size, stride, False))
         self._back = _constants(Window(high, wide, outputs, height, width, channels, size, stride, True))
+        self._options = {"num_warps": tiling.warps, "num_stages": tiling.stages}
         self._int64 = max(inputs.numel(), self.output_shape.numel()) > _LARGEST_INT32_TENSOR
 
         # The weight's gradient sums over the batch. Splitting that fills the device, and the update adds the splits.
@@ -175,7 +176,7 @@ class Convolution:
     ) -> None:
         programs, tile = self._programs(self.input_shape, self.output_shape)
         arguments = operand, weight, addend, norm, out, self._samples, self._window, tile, relu
-        launch(convolution_kernel, programs, *arguments, num_warps=self._tiling.warps, num_stages=self._tiling.stages)
+        launch(convolution_kernel, programs, weight, *arguments, **self._options)
 
     def backward(
         self,
@@ -192,8 +193,7 @@ class Convolution:
         programs, tile = self._programs(self.output_shape, self.input_shape)
         for_weight = 0 if weight_out is None else self._weight_programs
         launch(
-            convolution_grad_kernel, for_weight + (0 if out is None else programs),
+            convolution_grad_kernel, for_weight + (0 if out is None else programs), weight,
             upstream, operand, weight, addend, *norms, out, weight_out, self._samples, self._window, self._back, tile,
-            _constants(self._weight_tile), for_weight, self._steps, masked,
-            num_warps=self._tiling.warps, num_stages=self._tiling.stages,
+            _constants(self._weight_tile), for_weight, self._steps, masked, **self._options,
         )  # fmt: skip

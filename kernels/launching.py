@@ -36,9 +36,10 @@ class Launch:
 _ONLY_COMPILING = ContextVar("only_compiling", default=False)
 
 
-def launch(kernel: Any, programs: int, *arguments: Any, **options: Any) -> None:
-    """On the current device and stream, through Triton's dispatch: for work that a CUDA graph will replay."""
-    kernel.run(*arguments, grid=(programs,), warmup=_ONLY_COMPILING.get(), **options)
+def launch(kernel: Any, programs: int, beside: Tensor, *arguments: Any, **options: Any) -> None:
+    """On the device of `beside`, through Triton's dispatch: for work that a CUDA graph will replay."""
+    with on_device_of(beside):
+        kernel.run(*arguments, grid=(programs,), warmup=_ONLY_COMPILING.get(), **options)
 
 
 @contextmanager

@@ -64,4 +64,4 @@ class Update:
         self.tensors = *parts, *outs, *momenta
 
     def __call__(self) -> None:
-        launch(update_kernel, len(self._table), self._table, self._sgd, BLOCK)
+        launch(update_kernel, len(self._table), self._table, self._table, self._sgd, BLOCK)

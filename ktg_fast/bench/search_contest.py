@@ -101,7 +101,7 @@ class SearchContest:
         self.device = self._pretrain()
 
     def _pretrain(self) -> torch.device:
-        search = replace(self.request, settings=self.request.settings.having(compile=False)).resolve()
+        search = replace(self.request, settings=self.request.settings.having(compile=False, kernels="stock")).resolve()
         job, runtime, seed = search.job, Runtime(search.job), search.job.settings.seed
         self._teachers.mkdir()
         draws, taken = Draws(search.space, seed), set[str]()
