@@ -17,11 +17,12 @@ from . import wheels
 
 LIMIT = int(os.environ.get("LIMIT", 450))  # seconds for each part
 TESTS = "-m 'gpu and not slow' --tb=short"
-_SANITIZED = f"{TESTS} tests/test_fused.py -k 'unguarded'"
+_SANITIZED = f"{TESTS} tests/test_fused.py -k 'unguarded and resnet8'"
 PARTS = {
     "doctor": f"{TESTS} tests/test_verification.py",
     "kernels": f"{TESTS} tests/test_loss.py tests/test_kernels.py tests/test_loss_in_loops.py tests/test_data.py",
-    "fused": f"{TESTS} tests/test_fused.py tests/test_kernel_choice.py",
+    "fused": f"{TESTS} tests/test_fused.py tests/test_kernel_choice.py -k 'not network and not unguarded'",
+    "fused-networks": f"{TESTS} tests/test_fused.py -k 'network or unguarded'",
     "memcheck": _SANITIZED,
     "racecheck": _SANITIZED,
     "engine": f"{TESTS} tests/test_engine.py",

@@ -6,7 +6,7 @@ from torch import nn
 
 from ktg_fast.bench.timing import finished
 from ktg_fast.engine.cuda import CudaExecutor
-from ktg_fast.kernels.tilings import TILINGS
+from ktg_fast.kernels.tilings import TILINGS, tilings_for
 
 from .cases import QUICK, prepared, search_contest
 
@@ -63,11 +63,11 @@ def test_fused_layer(contest, device, channels):
         return replayed(work)
 
     def fused(tiling):
-        network = FusedNetwork(module, tiling, torch.bfloat16)
+        network = FusedNetwork(module, TILINGS[tiling])
         return step(lambda x: network(x, ())[0])
 
     with torch.backends.cudnn.flags(enabled=True, benchmark=True):
-        contenders = {name: fused(tiling) for name, tiling in TILINGS[torch.bfloat16].items()} | {"cuDNN": step(module)}
+        contenders = {name: fused(name) for name in tilings_for(torch.bfloat16)} | {"cuDNN": step(module)}
     copy = torch.empty_like(x)
     contenders["three copies, the memory floor"] = replayed(lambda: [copy.copy_(x) for _ in range(3 * depth)])
     contest(contenders, rounds=5, repeats=REPEATS * depth)

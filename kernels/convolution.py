@@ -18,6 +18,7 @@ from .tilings import Tiling
 
 _LARGEST_INT32_TENSOR = 1 << 30  # in values, with room for a last tile that reaches past it
 _MOST_WEIGHT_PROGRAMS = 256
+_NO_NORM = Norm._make([None] * len(Norm._fields))  # Triton 3.6 cannot compare a tuple that holds None with None
 
 
 class Tile(NamedTuple):
@@ -69,7 +70,7 @@ def convolution_kernel(operand, weight, addend, norm, out, samples, window, tile
     total, offsets, inside, row, column, pixels, channels = _convolve(
         operand, weight, samples, _program(tile), window, tile
     )
-    if norm is not None and norm.parts is None:
+    if norm.weight is not None and norm.parts is None:
         scale, shift = running_coefficients(norm, channels, window.OUT_C)
         if norm.table is None:
             total = total * scale[None, :] + shift[None, :]
@@ -81,7 +82,7 @@ def convolution_kernel(operand, weight, addend, norm, out, samples, window, tile
         total = relu(total)
     stored = total.to(out.dtype.element_ty)
     tl.store(out + offsets, stored, mask=inside)
-    if norm is not None and norm.parts is not None:
+    if norm.parts is not None:
         take_statistics(norm, stored.to(tl.float32), inside, row, column, pixels, channels, window.OUT_C)
 
 
@@ -145,7 +146,7 @@ class Convolution:
         self.input_shape, self.output_shape = inputs, torch.Size((self._samples, outputs, high, wide))
         self._window = _constants(Window(height, width, channels, high, wide, outputs, size, stride, False))
         self._back = _constants(Window(high, wide, outputs, height, width, channels, size, stride, True))
-        self._options = {"num_warps": tiling.warps, "num_stages": tiling.stages}
+        self._options = {"num_warps": tiling.warps, "num_stages": tiling.stages, "maxnreg": tiling.registers}
         self._int64 = max(inputs.numel(), self.output_shape.numel()) > _LARGEST_INT32_TENSOR
 
         # The weight's gradient sums over the batch. Splitting that fills the device, and the update adds the splits.
@@ -175,7 +176,7 @@ class Convolution:
         self, operand: Operand, weight: Tensor, addend: Tensor | None, norm: Norm | None, relu: bool, out: Tensor
     ) -> None:
         programs, tile = self._programs(self.input_shape, self.output_shape)
-        arguments = operand, weight, addend, norm, out, self._samples, self._window, tile, relu
+        arguments = operand, weight, addend, norm or _NO_NORM, out, self._samples, self._window, tile, relu
         launch(convolution_kernel, programs, weight, *arguments, **self._options)
 
     def backward(

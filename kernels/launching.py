@@ -1,3 +1,5 @@
+import gc
+import threading
 from collections.abc import Callable, Iterator
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import AbstractContextManager, contextmanager
@@ -5,7 +7,6 @@ from contextvars import ContextVar
 from typing import Any
 
 import torch
-import triton
 from torch import Tensor
 
 
@@ -34,20 +35,40 @@ class Launch:
 
 
 _ONLY_COMPILING = ContextVar("only_compiling", default=False)
+_ONE_AT_A_TIME = threading.Lock()  # on a CPU each node has a thread, and the interpreter has global state
 
 
 def launch(kernel: Any, programs: int, beside: Tensor, *arguments: Any, **options: Any) -> None:
     """On the device of `beside`, through Triton's dispatch: for work that a CUDA graph will replay."""
-    with on_device_of(beside):
+    with on_device_of(beside), _ONE_AT_A_TIME:
         kernel.run(*arguments, grid=(programs,), warmup=_ONLY_COMPILING.get(), **options)
+
+
+@contextmanager
+def no_collection() -> Iterator[None]:
+    enabled = gc.isenabled()
+    gc.disable()
+    try:
+        yield
+    finally:
+        if enabled:
+            gc.enable()
 
 
 @contextmanager
 def compiling_on(threads: int) -> Iterator[None]:
     """Inside, `launch` launches nothing. On leaving, all that it was asked for has been compiled."""
+    import triton
+
     token = _ONLY_COMPILING.set(True)
     try:
-        with ThreadPoolExecutor(threads) as pool, triton.AsyncCompileMode(pool):
+        with (
+            no_collection(),  # in Python 3.11, a collection lets another thread break into ast.parse
+            ThreadPoolExecutor(threads) as pool,
+            # An error here would leave Triton 3.6 in this mode. It comes again when that kernel is launched.
+            triton.AsyncCompileMode(pool, ignore_errors=True),
+            torch.autograd.set_multithreading_enabled(False),  # so that a backward pass is inside too
+        ):
             yield
     finally:
         _ONLY_COMPILING.reset(token)

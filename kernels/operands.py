@@ -43,7 +43,7 @@ class Window(NamedTuple):
 
 @triton.jit
 def relu(values):
-    return tl.where(values < 0, 0.0, values)  # unlike tl.maximum, this keeps NaN
+    return tl.maximum(values, 0.0, propagate_nan=tl.PropagateNan.ALL)
 
 
 @triton.jit
@@ -69,7 +69,7 @@ def load(operand, offsets, inside, channels, C: tl.constexpr, DTYPE: tl.constexp
             values += _term(operand.z, None, None, offsets, inside, channels, C)
         if operand.RELU:
             values = relu(values)
-        return tl.where(inside, values, 0.0).to(DTYPE)
+        return tl.where(inside, values.to(DTYPE), tl.zeros(values.shape, DTYPE))
 
 
 @triton.jit

@@ -19,6 +19,11 @@ def uses_triton(device: torch.device) -> bool:
     return device.type == "cuda" and HAS_TRITON and device not in TRITON_FAILED
 
 
+def interprets(device: torch.device) -> bool:
+    """Whether Triton's interpreter runs the kernels there, for whoever asks for them by name."""
+    return device.type == "cpu" and HAS_TRITON and os.environ.get("TRITON_INTERPRET") == "1"
+
+
 def pick_device(name: str | torch.device = "auto") -> torch.device:
     # CUDA reads this once, when it starts. Its default lets only 8 streams overlap.
     os.environ.setdefault("CUDA_DEVICE_MAX_CONNECTIONS", "32")

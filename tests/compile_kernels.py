@@ -22,7 +22,7 @@ from triton.compiler import ASTSource
 from ktg_fast.kernels import attention_map, convolution, cut_batch, graph_loss, update
 from ktg_fast.kernels.launching import compiling_on
 from ktg_fast.kernels.operands import Window
-from ktg_fast.kernels.tilings import TILINGS
+from ktg_fast.kernels.tilings import tilings_for
 
 from .fusing import slot_of
 
@@ -99,10 +99,11 @@ def convolutions(capability, models):
         get_current_target=lambda: target, get_current_device=lambda: 0, get_current_stream=lambda device: 0
     )
     triton.runtime.driver.set_active(no_device)
+    triton.AsyncCompileMode = lambda pool, ignore_errors, real=triton.AsyncCompileMode: real(pool)
     kernels, seen = (convolution.convolution_kernel, convolution.convolution_grad_kernel, update.update_kernel), set()
-    for model, tiling in itertools.product(models, TILINGS[torch.bfloat16]):
+    for model, tiling in itertools.product(models, tilings_for(torch.bfloat16)):
+        slot = slot_of(model, tiling, (64, 3, 32, 32), torch.bfloat16)
         with compiling_on(os.cpu_count()):
-            slot = slot_of(model, tiling, (64, 3, 32, 32), torch.bfloat16)
             slot.forward(slot.inputs, 0)
             slot.backward(0.1)
             slot.evaluate(slot.evaluation_inputs, slot.evaluation_logits.clone())

@@ -13,7 +13,7 @@ from torch import nn
 import ktg_fast
 from ktg_fast import Classifier, Engine, build_model
 from ktg_fast.engine.optimizer import NodeOptimizer
-from ktg_fast.kernels.tilings import TILINGS, Tiling
+from ktg_fast.kernels.tilings import INTERPRETER, TILINGS, Tiling, tilings_for
 
 from .fusing import SGD, Guarded, shuffled, slot_of, true_bfloat16
 from .parts import colours, graph_of, relative_error, same_weights, weights_of
@@ -23,14 +23,10 @@ from ktg_fast.engine.fused.layers import Fusion, Pending, Term, Workspace, convo
 from ktg_fast.kernels.update import Update
 
 SMALL_TILES = Tiling(16, 16, 16, 16, 4, 1, split=16)  # so that small tensors take many programs
-EVERY = [SMALL_TILES, *TILINGS[torch.float32].values(), *TILINGS[torch.bfloat16].values()]
+EVERY = [SMALL_TILES, *(TILINGS[name] for name in TILINGS if name != INTERPRETER)]
 
 
-@pytest.fixture(autouse=True)
-def few_long_steps(kernel_device, monkeypatch):
-    """The interpreter's time goes by operators, whatever their size."""
-    if kernel_device == "cpu":
-        monkeypatch.setitem(TILINGS[torch.float32], "32x32", Tiling(64, 64, 512, 512, 4, 1))
+FP32 = {"cpu": INTERPRETER, "cuda": "32x32"}
 
 
 def summed(workspace, layer, name):
@@ -75,7 +71,7 @@ def launches_against_float64(device, shape, channels, outputs, size, stride, til
         layers = Layers(channels, outputs, size, stride).to(device, memory_format=torch.channels_last)
         x = torch.randn(shape[0], 3, *shape[1:], device=device) + offset
         addend = torch.randn_like(F.conv2d(x, x.new_zeros(outputs, 3, 1, 1), stride=stride)) + offset
-        exact, workspace = copy.deepcopy(layers).double(), Workspace(tiling, torch.float32)
+        exact, workspace = copy.deepcopy(layers).double(), tiling and Workspace(tiling._replace(dtype=torch.float32))
         leaves = [[leaf.to(dtype, copy=True).requires_grad_() for leaf in (x, addend)] for dtype in (x.dtype, float)]
         found = layers.fused(workspace, *leaves[0]) if tiling else list(layers(*leaves[0]))
         expected = exact(*leaves[1])
@@ -118,7 +114,8 @@ def test_a_large_mean_with_a_small_spread_keeps_its_variance(kernel_device):
 def test_the_order_of_the_programs_changes_no_bit(kernel_device, monkeypatch):
     """With many splits, more tiles than the last program reads at a time, and 64-bit offsets."""
     monkeypatch.setattr("ktg_fast.kernels.convolution._LARGEST_INT32_TENSOR", 1)
-    monkeypatch.setattr("ktg_fast.kernels.batch_norm._PARTS", pytest.importorskip("triton.language").constexpr(32))
+    if kernel_device == "cpu":  # compiled kernels hold their globals fixed
+        monkeypatch.setattr("ktg_fast.kernels.batch_norm._PARTS", pytest.importorskip("triton.language").constexpr(32))
     results = []
     for seed in range(3):
         with shuffled(seed):
@@ -164,7 +161,7 @@ ADAMW, RMSPROP = ({"optimizer": name, "optimizer_options": {"eps": 1.0}} for nam
 def test_a_network_matches_float64_in_outputs_gradients_statistics_and_weights(kernel_device, model, shape, more):
     torch.manual_seed(0)
     with Guarded() as guards, shuffled(0):
-        slot = slot_of(model, "32x32", shape, torch.float32, kernel_device, captures=False, **more)
+        slot = slot_of(model, FP32[kernel_device], shape, torch.float32, kernel_device, captures=False, **more)
         (exact, optimizer), errors = in_float64(slot), {}
         for step, lr in enumerate((0.01, 0.03)):
             before = copy.deepcopy(slot.weights())
@@ -201,7 +198,7 @@ def test_a_frozen_network_matches_and_never_changes(kernel_device, model, batch_
     module(torch.randn(shape))  # so that its statistics are not the initial ones
     taps = ["trunk"] if model.startswith("abn") else ["layer2.0.bn2", "layer3"]
     options = {"options": None, "taps": taps, "batch_stats": batch_stats}
-    slot = slot_of(module, "32x32", shape, torch.float32, kernel_device, **options)
+    slot = slot_of(module, FP32[kernel_device], shape, torch.float32, kernel_device, **options)
     slot.forward(images := torch.randn(shape, device=kernel_device), 0)
     out = in_float64(slot)[0].train(batch_stats)(images.double(), taps)
     for found, expected in zip(slot.outputs.values(), (out.logits, *out.features.values()), strict=True):
@@ -209,10 +206,18 @@ def test_a_frozen_network_matches_and_never_changes(kernel_device, model, batch_
     assert same_weights({key: x.cpu() for key, x in slot.weights().items()}, module.state_dict())
 
 
+def test_a_relu_hides_no_nan(kernel_device):
+    slot = slot_of("resnet8", FP32[kernel_device], (2, 3, 4, 4), torch.float32, kernel_device)
+    slot.weights()["bn1.bias"][3] = torch.nan
+    slot.forward(slot.inputs, 0)
+    slot.evaluate(slot.inputs, logits := torch.empty_like(slot.evaluation_logits))
+    assert slot.outputs["logits"].isnan().all() and logits.isnan().all()
+
+
 def test_bfloat16_is_as_close_to_float64_as_the_stock_operators_are(kernel_device):
     torch.manual_seed(0)
     images, errors = torch.randn(4, 3, 6, 6, device=kernel_device), {}
-    for tiling in (None, *TILINGS[torch.bfloat16]):
+    for tiling in (None, *tilings_for(torch.bfloat16)):
         with true_bfloat16():
             slot = slot_of("resnet8", tiling, images.shape, torch.bfloat16, kernel_device)
             slot.forward(images, 0)
@@ -221,7 +226,7 @@ def test_bfloat16_is_as_close_to_float64_as_the_stock_operators_are(kernel_devic
 
 
 @pytest.mark.gpu
-@pytest.mark.parametrize("tiling", TILINGS[torch.bfloat16])
+@pytest.mark.parametrize("tiling", tilings_for(torch.bfloat16))
 @pytest.mark.parametrize("model", ["resnet8", "wrn10_1"])
 def test_unguarded_steps_of_many_programs_repeat_bit_for_bit(model, tiling):
     """compute-sanitizer runs this one, since it would take guard values for a tensor's own."""
@@ -238,10 +243,7 @@ def test_unguarded_steps_of_many_programs_repeat_bit_for_bit(model, tiling):
 
 
 @pytest.fixture
-def fusable(kernel_device, monkeypatch, cache):
-    """Jobs may take the fused kernels, under the interpreter too."""
-    if kernel_device == "cpu":
-        monkeypatch.setattr("ktg_fast.engine.fused.choice.uses_triton", lambda device: True)
+def fusable(kernel_device):
     return {"device": kernel_device, "precision": "fp32", "verify": False}
 
 
@@ -263,6 +265,16 @@ def test_a_short_run_follows_the_stock_one_resumes_and_exports(tmp_path, fusable
     result = ktg_fast.train(graph, data, tmp_path / "stopped", kernels="fused", **options)
     assert same_weights(weights_of(tmp_path / "stopped"), fused)
     assert Classifier.load(tmp_path / "stopped", allow_code=True).evaluate(data)["accuracy"] == result.accuracy
+
+
+def test_peers_train_side_by_side_at_the_default_precision(tmp_path, fusable):
+    def losses(kernels):
+        seen, options = [], fusable | {"precision": "auto", "epochs": 1, "batch_size": 8, "lr": 0.01}
+        graph, data = ktg_fast.preset("mutual", ["resnet8"] * 2), colours(train=16, test=4)
+        ktg_fast.train(graph, data, tmp_path / kernels, kernels=kernels, callbacks=[seen.append], **options)
+        return [event.losses for event in seen if isinstance(event, ktg_fast.Epoch)]
+
+    assert 0 < relative_error(losses("fused"), losses("stock")) < 0.05
 
 
 def test_the_engine_trains_the_callers_module_on_the_fused_kernels(fusable):

@@ -27,7 +27,7 @@ BATCHES = Batches(SHAPE[1:], SHAPE[0], 5, torch.bfloat16)
 
 def tried(device, monkeypatch, **more):
     if device == "cpu":
-        monkeypatch.setitem(TILINGS[torch.bfloat16], "64x64", Tiling(64, 64, 512, 512, 4, 1))
+        monkeypatch.setitem(TILINGS, "64x64", Tiling(64, 64, 512, 512, 4, 1))
     trial = Trial(spec_of("resnet8", SHAPE, **more), BATCHES, executor_on(device))
     with true_bfloat16():
         trial.check(trial.slot("64x64"))
@@ -84,7 +84,7 @@ def gpu(monkeypatch, cache):
                 raise Disagreement("far off")
 
     found = Gpu()
-    monkeypatch.setitem(TILINGS, torch.bfloat16, dict.fromkeys(["64x64", "128x64"]))
+    monkeypatch.setattr(choice, "tilings_for", lambda precision: ["64x64", "128x64"])
     monkeypatch.setattr(choice, "uses_triton", lambda device: True)
     monkeypatch.setattr(Trial, "slot", found.slot)
     monkeypatch.setattr(Trial, "check", found.check)
@@ -156,7 +156,8 @@ def test_of_two_workers_the_first_to_choose_decides(gpu, tmp_path, monkeypatch):
     assert chosen(folder=tmp_path) == "64x64"
 
 
-def test_on_a_cpu_auto_is_stock_and_fused_is_refused(tmp_path):
+def test_on_a_cpu_auto_is_stock_and_fused_without_the_interpreter_is_refused(tmp_path, monkeypatch):
+    monkeypatch.delenv("TRITON_INTERPRET", raising=False)
     common = "train independent --models resnet8 --epochs 1 --device cpu --data", colours_file(tmp_path), "--out"
     assert "needs Triton on a CUDA device" in cli(*common, tmp_path / "run", "--kernels fused", code=1)
     assert not (tmp_path / "run").exists()

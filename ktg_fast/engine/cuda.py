@@ -10,6 +10,7 @@ import torch
 from torch import nn
 
 from ..hardware import uses_triton
+from ..kernels.launching import no_collection
 from ..seeding import seeded as seeded_on_host
 from .executor import Event, Replay, Work, run_marked
 
@@ -154,12 +155,9 @@ def _own_workspaces() -> Iterator[None]:
 @contextmanager
 def _undisturbed() -> Iterator[None]:
     """Destroying any graph breaks a capture. So does cuDNN's timing its plans again, when a workspace does not fit."""
-    collects, benchmark = gc.isenabled(), torch.backends.cudnn.benchmark
-    gc.disable()
-    torch.backends.cudnn.benchmark = False
+    benchmark, torch.backends.cudnn.benchmark = torch.backends.cudnn.benchmark, False
     try:
-        yield
+        with no_collection():
+            yield
     finally:
         torch.backends.cudnn.benchmark = benchmark
-        if collects:
-            gc.enable()

@@ -55,7 +55,7 @@ class Slot:
         network.moved_to(device).arrange(traits.layout)
         for parameter in network.parameters() if borrowed else ():
             _forget_accumulator(parameter)
-        self._fused, self.optimizer = _kernels_and_optimizer(spec, network.module, batches.precision)
+        self._fused, self.optimizer = _kernels_and_optimizer(spec, network.module)
         self._mode: bool | None = None
         self.loaded: object = None
         saved = {f"module.{key}" for key in self.weights()}
@@ -192,16 +192,14 @@ class Slot:
             self.optimizer.load(optimizer)
 
 
-def _kernels_and_optimizer(
-    spec: SlotSpec, module: nn.Module, precision: torch.dtype
-) -> tuple[Runner | None, NodeOptimizer | None]:
+def _kernels_and_optimizer(spec: SlotSpec, module: nn.Module) -> tuple[Runner | None, NodeOptimizer | None]:
     options = spec.optimization
     if spec.tiling is None:
         return None, NodeOptimizer([p for p in module.parameters() if p.requires_grad], options) if options else None
     from .fused.network import FusedNetwork
     from .fused.optimizer import FusedOptimizer
 
-    fused = FusedNetwork(module, TILINGS[precision][spec.tiling], precision)
+    fused = FusedNetwork(module, TILINGS[spec.tiling])
     return fused, FusedOptimizer(fused, options) if options else None
 
 

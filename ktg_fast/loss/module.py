@@ -1,6 +1,5 @@
 """`GraphLoss`: checks its caller's tensors and hands them to a back end."""
 
-import os
 from collections.abc import Mapping, Sequence
 from contextlib import nullcontext
 from typing import Any, NamedTuple
@@ -10,7 +9,7 @@ from torch import Tensor, nn
 
 from ..errors import InputError, unknown
 from ..graph import ENSEMBLE, Graph
-from ..hardware import HAS_TRITON, uses_triton
+from ..hardware import HAS_TRITON, interprets, uses_triton
 from .backend import IGNORED_LABEL, Backend, LossInputs, WithGradients
 from .custom import CustomLosses, NodeView, terms_of
 from .maps import FromHalf, common_size, pooled
@@ -44,7 +43,7 @@ def smoothing_of(graph: Graph, label_smoothing: float | Mapping[str, float]) -> 
 def backend_for(graph: Graph, backend: str, smoothing: Sequence[float], device: torch.device) -> Backend:
     if backend == "torch" or (backend == "auto" and not uses_triton(device)):
         return TorchBackend(graph, smoothing, device)
-    if device.type != "cuda" and os.environ.get("TRITON_INTERPRET") != "1":
+    if device.type != "cuda" and not interprets(device):
         raise InputError('backend="triton" takes CUDA tensors, or CPU tensors under TRITON_INTERPRET=1')
     from .triton_backend import TritonBackend
 

@@ -19,8 +19,10 @@ from ktg_fast import Ended, Engine, InputError, Interrupted, KtgError, Step, bui
 from ktg_fast.bench.contests import random_images
 from ktg_fast.engine import cuda
 from ktg_fast.engine.fused.trial import Trial
-from ktg_fast.kernels.tilings import TILINGS
+from ktg_fast.kernels.launching import compiling_on, launch
+from ktg_fast.kernels.update import update_kernel
 
+from ..fusing import slot_of
 from ..parts import DROPPING, TINY, cli, colours, colours_file, graph_of, tiny
 from . import count, fail_captured_allocation, set_memory
 
@@ -68,10 +70,27 @@ def test_a_fused_resnet32_launches_moves_and_holds_less():
 
 
 @pytest.mark.slow
+def test_compiling_ahead_launches_no_fused_kernel_and_outlives_an_error():
+    slot = slot_of("resnet8", "64x64", (8, 3, 8, 8), torch.bfloat16, "cuda", captures=False)
+
+    def launches():
+        before = count("launches")
+        slot.forward(slot.inputs, 0)
+        slot.backward(0.1)
+        return count("launches") - before
+
+    with compiling_on(2):
+        launch(update_kernel, 1, slot.inputs, None, None, 512)
+        launches()
+        dry = launches()
+    assert launches() - dry == 2 * (7 + 2 + 1) + 1  # convolutions, shortcuts and the output, both ways; the update
+
+
+@pytest.mark.slow
 def test_a_job_chooses_fused_kernels_compiles_no_block_and_resumes_with_them(tmp_path, cache, monkeypatch):
     monkeypatch.setattr(Trial, "seconds", lambda trial, slot, real=Trial.seconds: real(trial, slot) + 9 * stock(slot))
     monkeypatch.setattr(cuda.CudaExecutor, "compile", None)
-    monkeypatch.setitem(TILINGS, torch.bfloat16, dict([*TILINGS[torch.bfloat16].items()][:1]))
+    monkeypatch.setattr("ktg_fast.engine.fused.choice.tilings_for", lambda precision: ["64x64"])
     graph = graph_of({"a": "resnet8", "t": "resnet8"}, "label a", ("t a", {"attention": "closer"}))
     options, marks = SMALL | {"kernels": "auto", "compile": True, "epochs": 2, "device": "cuda:1"}, {}
 

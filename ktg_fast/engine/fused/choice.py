@@ -9,9 +9,9 @@ import torch
 
 from ...errors import InputError, KtgError
 from ...files import read_record, write_record
-from ...hardware import uses_triton
+from ...hardware import interprets, uses_triton
 from ...jobs import holding, lock_in
-from ...kernels.tilings import TILINGS
+from ...kernels.tilings import INTERPRETER, tilings_for
 from ...models.abn import AttentionBranchNetwork
 from ...models.cifar import ResNet, WideResNet
 from ..executor import Executor
@@ -50,19 +50,23 @@ class KernelChoice:
     _chosen: dict[tuple[str, str], str] = field(default_factory=dict)
 
     def __post_init__(self) -> None:
-        if self.asked == "fused" and not uses_triton(self.executor.device):
-            raise InputError(f"kernels: fused needs Triton on a CUDA device, not {self.executor.device}; use auto")
+        if self.asked == "fused" and not (uses_triton(device := self.executor.device) or interprets(device)):
+            raise InputError(
+                "kernels: fused needs Triton on a CUDA device, or a CPU under TRITON_INTERPRET=1; use auto"
+            )
 
     def __call__(self, spec: SlotSpec) -> SlotSpec:
-        if not (uses_triton(self.executor.device) and can_fuse(spec)):
+        if not can_fuse(spec):
             return spec
+        if not uses_triton(self.executor.device):
+            return replace(spec, tiling=INTERPRETER) if self.asked == "fused" else spec
         role = "trained" if spec.optimization else "frozen, with batch statistics" if spec.batch_stats else "frozen"
         if (key := (spec.model.name, role)) not in self._chosen:
             self._chosen[key] = self._choose(spec, role)
         return spec if self._chosen[key] == STOCK else replace(spec, tiling=self._chosen[key], compiled=False)
 
     def _choose(self, spec: SlotSpec, role: str) -> str:
-        name, tilings = f"{spec.model.name} ({role})", list(TILINGS[self.batches.precision])
+        name, tilings = f"{spec.model.name} ({role})", tilings_for(self.batches.precision)
         trial = cache(partial(Trial, spec, self.batches, self.executor))
 
         @cache

@@ -22,7 +22,6 @@ class Workspace:
     """What outlives a step, for one network."""
 
     tiling: Tiling
-    dtype: torch.dtype
     gradients: dict[tuple[nn.Module, str], Tensor] = field(default_factory=dict)  # [splits, size], by layer and name
     _tickets: dict[nn.Module, Tensor] = field(default_factory=dict)
 
@@ -38,7 +37,7 @@ class Workspace:
         return layer.weight.new_empty(2, tiles, layer.num_features), self._tickets[layer]
 
     def empty(self, shape: torch.Size, device: torch.device) -> Tensor:
-        return torch.empty(shape, dtype=self.dtype, device=device, memory_format=torch.channels_last)
+        return torch.empty(shape, dtype=self.tiling.dtype, device=device, memory_format=torch.channels_last)
 
 
 class Term(NamedTuple):

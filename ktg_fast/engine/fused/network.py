@@ -39,10 +39,10 @@ class _Tracer(fx.Tracer):
 class FusedNetwork:
     """The module keeps its weights and its state dict. What the kernels do not cover runs as it would have."""
 
-    def __init__(self, module: nn.Module, tiling: Tiling, dtype: torch.dtype) -> None:
-        self.module, self.workspace = module, Workspace(tiling, dtype)
+    def __init__(self, module: nn.Module, tiling: Tiling) -> None:
+        self.module, self.workspace = module, Workspace(tiling)
         self._graph = functools.cache(lambda taps: _Tracer(taps).graph_of(module))
-        self.selection = functools.cache(functools.partial(_selection, dtype=dtype))
+        self.selection = functools.cache(functools.partial(_selection, dtype=tiling.dtype))
 
     def __call__(self, x: Tensor, taps: Sequence[str]) -> tuple[Any, dict[str, Tensor]]:
         return _Pass(self, self._graph(tuple(taps))).run(x)
@@ -117,7 +117,7 @@ class _Pass(fx.Interpreter):
         if type(layer) is PaddingShortcut:
             fusion = Fusion(source, self._network.selection(x.shape[1], layer.extra, x.device), layer.stride)
         else:
-            fusion = Fusion(source, layer.weight.to(workspace.dtype), layer.stride[0], layer)
+            fusion = Fusion(source, layer.weight.to(workspace.tiling.dtype), layer.stride[0], layer)
         taken = [node]
         if (norm := self._only_reader(node, "norm")) and not self._layer(norm).training:
             fusion, taken = replace(fusion, applied=self._layer(norm)), [*taken, norm]

@@ -11,6 +11,7 @@ from torch import Tensor, nn
 from ...agreement import relative_error, require_close
 from ...graph import Optimization
 from ...hardware import core_count, exact_fp32
+from ...kernels.launching import compiling_on
 from ...seeding import seeded
 from ..checks import TOLERANCES
 from ..executor import Executor
@@ -40,8 +41,6 @@ class Trial:
 
     def slot(self, tiling: str | None) -> Slot:
         if tiling:
-            from ...kernels.launching import compiling_on
-
             with compiling_on(core_count()):
                 self._results(self._uncaptured(tiling, self._batches.precision))
         slot = Slot(replace(self._spec, tiling=tiling), self._batches, self._executor)
