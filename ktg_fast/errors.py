@@ -21,6 +21,10 @@ class StorageError(KtgError):
     """A file or study could not be written or reached. What was stored before is intact."""
 
 
+class DeviceError(KtgError):
+    """A GPU has failed a check that leaves the job no way to go on."""
+
+
 class DivergedError(KtgError):
     """A node's loss or output stopped being finite."""
 

@@ -57,7 +57,7 @@ def test_doctor_runs_every_check_and_believes_none_of_the_stand_ins_values():
 @pytest.mark.parametrize("part", gpu_check.PARTS)
 def test_every_part_of_gpu_check_runs(part, tmp_path):
     environment = {"QUICK": "1", "OUT": str(tmp_path), "PYTEST_PLUGINS": "tests.cuda_stand_in.without_values"}
-    environment["WHEELS"] = str(tmp_path / "none")
+    environment |= {"WHEELS": str(tmp_path / "none"), "LIMIT": "1500"}
     # NVIDIA's sanitizer needs a real driver. This one drops its two options, and runs the program.
     (sanitizer := tmp_path / "compute-sanitizer").write_text('#!/bin/sh\nshift 2\nexec "$@"\n')
     sanitizer.chmod(0o755)

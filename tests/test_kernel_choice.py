@@ -2,7 +2,9 @@
 
 import json
 import logging
+import threading
 from collections import Counter
+from functools import partial
 
 import pytest
 import torch
@@ -12,6 +14,7 @@ import ktg_fast
 from ktg_fast import Engine, InputError, KtgError, build_model, preset
 from ktg_fast.agreement import Disagreement
 from ktg_fast.engine import Batches, verification
+from ktg_fast.engine.cpu import CpuExecutor
 from ktg_fast.engine.fused import choice
 from ktg_fast.engine.fused.choice import KernelChoice, can_fuse
 from ktg_fast.engine.fused.trial import Trial
@@ -57,12 +60,39 @@ def test_wrong_kernels_fail_it(kernel_device, monkeypatch, method, argument, wro
         tried(kernel_device, monkeypatch)
 
 
-def test_only_the_unchanged_built_in_networks_for_small_images_are_fused():
-    hooked, partly_frozen = build_model("resnet8", 5), build_model("resnet8", 5)
-    hooked.layer1.register_forward_hook(lambda *_: None)
-    partly_frozen.conv1.requires_grad_(False)
+@pytest.mark.parametrize("model", ["resnet32", "resnet110", "wrn16_1"])
+@pytest.mark.parametrize("fault", [torch.zeros_like, lambda images: images.roll(1, 0)], ids=["blind", "mixed up"])
+def test_an_evaluation_of_other_images_fails_it(model, fault):
+    trial = Trial(spec_of(model, (16, 3, 16, 16), None), Batches((3, 16, 16), 16, 16, torch.bfloat16), CpuExecutor())
+    slot = trial.slot(None)
+    trial.check(slot)
+    slot.evaluate = lambda images, out, real=slot.evaluate: real(fault(images), out)
+    with pytest.raises(Disagreement, match="the evaluation"):
+        trial.check(slot)
+
+
+@pytest.mark.parametrize(
+    "change",
+    [
+        lambda net: net.layer1.register_forward_hook(lambda *_: None),
+        lambda net: net.conv1.weight.register_hook(torch.zeros_like),
+        lambda net: net.conv1.weight.register_post_accumulate_grad_hook(lambda _: None),
+        lambda net: net.conv1.requires_grad_(False),
+        lambda net: setattr(net.layer1[0].conv2, "weight", net.layer1[0].conv1.weight),
+        lambda net: net.layer1.append(net.layer1[0]),
+        lambda net: setattr(net, "forward", partial(type(net).forward, net)),
+        lambda net: setattr(net.bn1, "train", partial(nn.Module.train, net.bn1)),
+        lambda net: net.layer1.append(type("Mine", (nn.Identity,), {})()),
+    ],
+)
+def test_a_network_that_was_changed_behind_the_traces_back_is_not_fused(change):
+    change(network := build_model("resnet8", 5))
+    assert not can_fuse(spec_of(network, SHAPE))
+
+
+def test_only_the_built_in_networks_for_small_images_are_fused():
     assert all(can_fuse(spec_of(model, SHAPE)) for model in ("resnet8", "wrn10_1", "abn_resnet8"))
-    assert not any(can_fuse(spec_of(model, SHAPE)) for model in ("abn_resnet18", tiny(5), hooked, partly_frozen))
+    assert not any(can_fuse(spec_of(model, SHAPE)) for model in ("abn_resnet18", tiny(5)))
     assert not can_fuse(spec_of("resnet8", SHAPE, attached=True))
 
 
@@ -122,10 +152,32 @@ def test_the_fastest_kernels_that_are_right_are_chosen(gpu, caplog, seconds, wro
     assert caplog.text.count("far off") == len(wrong) * options.get("verify", True)
 
 
-def test_forced_kernels_that_are_wrong_stop_the_job(gpu):
+def test_forced_kernels_that_are_wrong_stop_a_search_and_fail_no_trial(gpu, tmp_path):
     gpu.wrong = {"64x64", "128x64"}
     with pytest.raises(KtgError, match="do not work on this GPU"):
-        chosen(asked="fused")
+        ktg_fast.search(colours(), tmp_path, target="resnet8", nodes=1, epochs=1, device="cpu", kernels="fused")
+    assert set(gpu.tried.values()) == {1} and "FAIL" not in {t["state"] for t in ktg_fast.status(tmp_path).trials}
+
+
+def test_without_the_memory_for_a_trial_auto_is_stock_this_time(gpu, monkeypatch):
+    with monkeypatch.context() as patch:
+        patch.setattr(Trial, "check", lambda *_: bytearray(1 << 45))
+        assert chosen() is None
+    assert chosen() == "128x64"
+
+
+def test_a_request_to_stop_is_heard_between_tilings(gpu, monkeypatch):
+    stop = threading.Event()
+    monkeypatch.setattr(Trial, "check", lambda *_: stop.set())
+    with pytest.raises(ktg_fast.Interrupted):
+        chosen(stop=stop)
+    assert gpu.tried == {"64x64": 1}
+
+
+def test_a_network_with_other_outputs_is_checked_again_under_the_same_choice(gpu):
+    choose = KernelChoice(Replaying(), BATCHES)
+    assert [choose(spec_of("resnet8", SHAPE, taps=taps)).tiling for taps in ([], ["layer2"])] == ["128x64"] * 2
+    assert gpu.tried == {None: 1, "64x64": 1, "128x64": 2}
 
 
 def test_a_gpu_is_asked_once_for_each_network_and_batch_shape(gpu):

@@ -12,7 +12,7 @@ from typing import Any, NamedTuple
 import torch
 
 from .. import __version__
-from ..errors import InputError, KtgError, StorageError, first_line
+from ..errors import DeviceError, InputError, StorageError, first_line
 from ..files import cache_folder, digest, read_record, write_record
 from ..hardware import HAS_TRITON, TRITON_FAILED, memory_errors_alike, uses_triton
 from .checks import check_dropout, check_kernels, check_steps
@@ -97,7 +97,7 @@ def remembered(
     with suppress(StorageError, OSError):  # a cache that cannot be written costs only time
         record.unlink(missing_ok=True) if outcome.fault and not crashed else write_record(record, {"outcome": outcome})
     if crashed:
-        raise KtgError(f"{name} crashed {device} ({outcome.fault}); run the job again, and it will do without them")
+        raise DeviceError(f"{name} crashed {device} ({outcome.fault}); run the job again, and it will do without them")
     return outcome
 
 
@@ -131,7 +131,7 @@ def verified_executor(device: torch.device, precision: torch.dtype, compiles: bo
     if (path := next(filter(passes, _paths(device, compiles)), None)) is None:
         TRITON_FAILED.discard(device)
         found = "; ".join(dict.fromkeys(faults))
-        raise KtgError(f"{device} does not train as plain PyTorch does: {found}. Try `ktg-fast doctor`")
+        raise DeviceError(f"{device} does not train as plain PyTorch does: {found}. Try `ktg-fast doctor`")
     if faults:
         loss = "the Triton kernels" if uses_triton(device) else "the torch loss"
         log.warning("on %s, %s; going on, more slowly, with %s and %s", device, "; ".join(faults), path, loss)

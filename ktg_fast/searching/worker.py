@@ -10,7 +10,7 @@ from typing import Any
 
 import torch
 
-from ..errors import DivergedError, InputError, Interrupted, KtgError, StorageError, first_line
+from ..errors import DeviceError, DivergedError, InputError, Interrupted, KtgError, StorageError, first_line
 from ..jobs import enter, holding, lock_in, record_job
 from ..models.weights import DamagedFile
 from ..seeding import derive_seed
@@ -119,7 +119,8 @@ class Worker:
         try:
             return (yield from self._trial(claim, epochs))
         except Exception as error:
-            if error is self._from_callback or isinstance(error, StorageError | DamagedFile | TakenOver | GiveWay):
+            not_the_trials = StorageError | DeviceError | DamagedFile | TakenOver | GiveWay
+            if error is self._from_callback or isinstance(error, not_the_trials):
                 raise
             reason = str(error) if isinstance(error, KtgError) else f"{type(error).__name__}: {first_line(error)}"
             if too_large := isinstance(error, torch.OutOfMemoryError):

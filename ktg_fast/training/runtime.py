@@ -36,7 +36,7 @@ class Runtime:
         with self._switches():
             executor = executor or executor_for(job.device, batches.precision, alone.slots if alone else (), **options)
         asked = job.settings.kernels, job.settings.verify, job.settings.deterministic
-        self.pool = SlotPool(executor, batches, KernelChoice(executor, batches, *asked, job.folder))
+        self.pool = SlotPool(executor, batches, KernelChoice(executor, batches, *asked, job.folder, self.stop))
         images = DeviceImages(splits.train, job.device)
         self.train = Feed(splits.train, images, augmentation, batches.size)
         images = images if splits.held_out.images is splits.train.images else DeviceImages(splits.held_out, job.device)

@@ -2,6 +2,7 @@
 
 import functools
 import operator
+import threading
 from collections.abc import Sequence
 from dataclasses import replace
 from typing import Any
@@ -13,24 +14,29 @@ from ...kernels.tilings import Tiling
 from ...models.blocks import PaddingShortcut
 from .layers import Fusion, Pending, Term, Workspace, convolve
 
+_ONE_TRACE = threading.Lock()
+
 
 class _Tracer(fx.Tracer):
     def __init__(self, taps: Sequence[str]) -> None:
         super().__init__()
-        self._taps, self._tapped = taps, dict[str, Any]()
+        self._taps, self._tapped, self._thread = taps, dict[str, Any](), threading.get_ident()
 
     def is_leaf_module(self, module: nn.Module, name: str) -> bool:
         return type(module) is PaddingShortcut or super().is_leaf_module(module, name)
 
-    def call_module(self, module: nn.Module, *arguments: Any) -> Any:
-        output = super().call_module(module, *arguments)
+    def call_module(self, module: nn.Module, forward: Any, args: Any, kwargs: Any) -> Any:
+        if threading.get_ident() != self._thread:  # tracing patches nn.Module for the whole process
+            return forward(*args, **kwargs)
+        output = super().call_module(module, forward, args, kwargs)
         if (name := self.path_of_module(module)) in self._taps:
             self._tapped[name] = output.clone().node  # an in-place operator may come next
         return output
 
     def graph_of(self, module: nn.Module) -> fx.Graph:
         """It returns the module's output and the tapped layers'."""
-        graph = self.trace(module)
+        with _ONE_TRACE:
+            graph = self.trace(module)
         output = graph.output_node()
         output.args = ((output.args[0], self._tapped),)
         return graph

@@ -4,6 +4,7 @@ import copy
 import time
 from dataclasses import replace
 from functools import cached_property, partial
+from typing import Any
 
 import torch
 from torch import Tensor, nn
@@ -12,6 +13,7 @@ from ...agreement import relative_error, require_close
 from ...graph import Optimization
 from ...hardware import core_count, exact_fp32
 from ...kernels.launching import compiling_on
+from ...models import Network
 from ...seeding import seeded
 from ..checks import TOLERANCES
 from ..executor import Executor
@@ -35,14 +37,21 @@ class Trial:
         self._spec = replace(spec, model=model, optimization=options, compiled=False)
         self._batches, self._executor = batches, executor
         with seeded(0):
-            self._start = _steady_weights(model.build().module)
-            self._images = torch.rand(max(batches.size, batches.evaluation_size), *batches.sample).to(executor.device)
+            count, channels = max(batches.size, batches.evaluation_size), batches.sample[0]
+            colours, contrasts = torch.rand(2, count, channels, 1, 1) / 2  # so that the images' logits differ
+            images = colours + contrasts * torch.rand(count, *batches.sample)
+            self._images = images.to(executor.device)
+            # Each ReLU that rounding flips changes all the gradients before it, so those are compared under weights
+            # that keep ReLUs far from zero. Under these the outputs hardly follow the image, so they get others.
+            self._start = _weights(model.build(), images[:16], gain=0.3, offset=1.4)
+            self._lively = _weights(model.build(), images[:16], gain=0.6, offset=0.1)
             self._gradients = {name: torch.randn(batches.size, *shape) / batches.size for name, shape in spec.outputs}
 
     def slot(self, tiling: str | None) -> Slot:
         if tiling:
             with compiling_on(core_count()):
                 self._results(self._uncaptured(tiling, self._batches.precision))
+            self._executor.release_memory()
         slot = Slot(replace(self._spec, tiling=tiling), self._batches, self._executor)
         slot.load(self._start)
         return slot
@@ -57,27 +66,31 @@ class Trial:
             slot.backward(lr)
 
     def _results(self, slot: Slot) -> dict[str, Tensor]:
-        slot.load(self._start)
+        slot.load(self._lively)
         logits = torch.empty_like(slot.evaluation_logits)
         slot.evaluate(self._images[: len(logits)], logits)
-        for name, gradient in slot.gradients.items():
-            gradient.copy_(self._gradients[name])
-        self._step(slot, 0.1)
-        after = slot.weights() if slot.trained else {}
-        changes = {_CHANGE + key: x.cpu() - self._start[key] for key, x in after.items()}
-        return {"the evaluation": logits.cpu()} | {name: x.cpu() for name, x in slot.outputs.items()} | changes
+        self._step(slot, 0.0)
+        found = {name: x.to("cpu", copy=True) for name, x in ({"the evaluation": logits} | slot.outputs).items()}
+        if slot.trained:
+            slot.load(self._start)
+            for name, gradient in slot.gradients.items():
+                gradient.copy_(self._gradients[name])
+            self._step(slot, 0.1)
+            found |= {_CHANGE + key: x.cpu() - self._start[key] for key, x in slot.weights().items()}
+        return found
 
     @cached_property
     def _bounds(self) -> dict[str, tuple[Tensor, float]]:
         precision = self._batches.precision
         with exact_fp32(torch.float32):
             exact = self._results(self._uncaptured(None, torch.float32))
+        self._executor.release_memory()
         stock = self._results(self._uncaptured(None, precision))
         learned = {_CHANGE + key for key, _ in self._spec.model.template.module.named_parameters()}
         return {
             name: (x, _TIMES * relative_error(stock[name], x) + TOLERANCES[precision][name in learned])
             for name, x in exact.items()
-            if x.numel() >= _FEWEST_VALUES or not x.is_floating_point() or name in self._gradients
+            if x.numel() >= _FEWEST_VALUES or not x.is_floating_point() or not name.startswith(_CHANGE)
         }
 
     def check(self, slot: Slot) -> None:
@@ -99,15 +112,17 @@ class Trial:
 
 
 @torch.no_grad()
-def _steady_weights(module: nn.Module) -> dict[str, Tensor]:
-    """Weights under which few ReLUs are near zero. Each one that rounding flips changes all the gradients before it."""
-    module.cpu()
-    for layer in module.modules():
-        if type(layer) is nn.BatchNorm2d and layer.affine and layer.running_mean is not None:
-            assert layer.running_var is not None
-            signs = torch.where(torch.arange(layer.num_features) % 4 == 1, -1.0, 1.0)
-            layer.weight.uniform_(0.2, 0.4)
-            layer.bias.uniform_(0.8, 1.2).mul_(signs)
-            layer.running_mean.uniform_(-0.5, 0.5)
-            layer.running_var.uniform_(1, 2)
-    return module.state_dict()
+def _weights(network: Network, images: Tensor, gain: float, offset: float) -> dict[str, Tensor]:
+    """With BatchNorm's weights near `gain`, its biases near ± `offset`, and its statistics near those of `images`."""
+    norms: Any = [
+        x for x in network.cpu().modules() if type(x) is nn.BatchNorm2d and x.affine and x.track_running_stats
+    ]
+    for norm in norms:
+        norm.weight.uniform_(0.7 * gain, 1.3 * gain)
+        norm.bias.uniform_(0.8 * offset, 1.2 * offset)[1::4] *= -1
+        norm.momentum = 1.0
+    network.train()(images)
+    for norm in norms:
+        norm.running_mean += 0.2 * norm.running_var.sqrt()
+        norm.running_var *= 1.5
+    return network.module.state_dict()
