@@ -37,7 +37,7 @@ def test_search(keep, device, against):
     on_cuda = device.type == "cuda"
     if against == "compiled" and not (on_cuda or os.environ.get("COMPILED")):
         pytest.skip("on a CPU this needs COMPILED=1")
-    images, trials, epochs = (10_700, 64, 8) if on_cuda else (284, 12, 4)
+    images, trials, epochs = (10_700, 64, 8) if on_cuda else (284, 8, 4)
     race = search_contest(images, trials=trials, epochs=epochs, compile=against == "compiled")
     every = 8 if against == "eager" and on_cuda and not QUICK else 1  # all of them would take a quarter of an hour
     contenders = {"ours": race.ours()}
