@@ -232,12 +232,13 @@ def test_memory_is_flat_over_completed_pruned_and_failed_trials(tmp_path):
 
 @pytest.mark.parametrize("strategy", [{"sampler": "tpe"}, {"pruner": "hyperband"}, {"first_rung": 2}], ids=str)
 def test_other_strategies(tmp_path, strategy):
-    result = search(hard(), tmp_path, trials=16, first=["alone", "mutual"], **SMALL | strategy)
+    """TPE starts after ten trials, and learns from those that have ended, so only one runs at a time."""
+    result = search(hard(), tmp_path, trials=24, first=["alone", "mutual"], **SMALL | strategy | {"parallel": 1})
     keys = [trial.user_attrs["key"] for trial in study_in(tmp_path).trials]
-    assert len(set(keys)) == 16 and [len(trial["graph"]["edges"]) for trial in result.trials[:2]] == [1, 4]
+    assert len(set(keys)) == 24 and [len(trial["graph"]["edges"]) for trial in result.trials[:2]] == [1, 4]
     pruned = {trial["epochs"] for trial in result.trials if trial["state"] == "PRUNED"}
     assert pruned == {2} if "first_rung" in strategy else pruned
-    at_random = drawn(Space.of_papers(2, TINY, [TINY, DROPPING]), most=16)
+    at_random = drawn(Space.of_papers(2, TINY, [TINY, DROPPING]), most=24)
     assert (set(keys[2:]) <= set(at_random)) == ("sampler" not in strategy)
 
 
